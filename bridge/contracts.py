@@ -1,0 +1,195 @@
+"""What the drain loop asks of a source and a destination, and what they may answer."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from enum import Enum
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from bridge import values
+from bridge.message import Message
+
+WINDOW = 4000  # unsettled messages of one rule
+WINDOW_BYTES = 16 * 2**20  # their size; one message is let through whatever its size
+
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+class BridgeError(Exception):
+    """A fault whose text is fit to show to a user as it is."""
+
+
+class ConfigError(BridgeError):
+    def __init__(self, *faults: str) -> None:
+        super().__init__("\n".join(faults))
+        self.faults = faults
+
+
+class Setback(BridgeError):
+    """Why a message was not delivered. `detail` holds a traceback or a response; `after` says when to try again."""
+
+    def __init__(self, reason: str = "", *, after: float | timedelta | None = None, detail: str | None = None) -> None:
+        super().__init__(reason or type(self).__name__)
+        self.after = after.total_seconds() if isinstance(after, timedelta) else None if after is None else float(after)
+        self.detail = detail
+
+
+class Retry(Setback):
+    """This message failed: spend an attempt and try it later."""
+
+
+class Crash(Retry):
+    """This message killed or hung its process: two more tries, each alone, whatever the retry policy."""
+
+
+class Reject(Setback):
+    """This message can never succeed: make it a dead letter now."""
+
+
+class Unavailable(Setback):
+    """An outage: back off as a rule and spend no attempt, unless other messages prove to pass meanwhile."""
+
+
+class Down(Unavailable):
+    """An outage that no message can have caused, such as a refused connection: close, back off, open again."""
+
+
+class Unknown(Down):
+    """The connection broke with this message unconfirmed: it may have arrived, and may be the cause."""
+
+
+class Done(Enum):
+    """Ways in which a message is finished with. The values name the counters."""
+
+    DELIVERED = "delivered"
+    DUPLICATE = "duplicates"  # the destination has a receipt for it
+    DROPPED = "dropped"  # on the user's order
+
+
+class Skipped:
+    """The destination did not start on this message and gives it back."""
+
+
+SKIPPED = Skipped()
+Outcome = Done | Setback | Skipped
+
+
+class Delivery(msgspec.Struct, eq=False):
+    """A message on its way through one rule. A source fills the first five fields."""
+
+    message: Message
+    handle: Any = None  # what the source needs to acknowledge it
+    size: int = 0  # bytes, roughly
+    identity: str | None = None  # names the physical source and this message in it; the same on every redelivery
+    error: Reject | None = None  # the source could not decode it: `message` holds all there was, for a dead letter
+    original: Message | None = None  # set by steps before they replace `message`
+    alone: bool = False  # suspected of a crash, so never batched with others
+    fingerprint: bytes | None = None
+
+    @property
+    def taken(self) -> Message:
+        """The message as the source gave it."""
+        return self.original or self.message
+
+    @property
+    def key(self) -> bytes:
+        """16 bytes that stay the same through retries and, given an identity, through redeliveries.
+
+        The content is part of it because producers can forge or reuse what a broker shows as an id.
+        """
+        if self.fingerprint is None:
+            self.fingerprint = os.urandom(16) if self.identity is None else digest(self.identity, self.taken)
+        return self.fingerprint
+
+
+def digest(identity: str, message: Message) -> bytes:
+    texts = f"{identity!r}{message.correlation_id!r}{message.group!r}{message.type!r}{message.body is None}"
+    hashed = sha256(texts.encode() + _sorted_json(values.tag(message.parameters)))
+    hashed.update(message.body or b"")
+    return hashed.digest()[:16]
+
+
+Report = Callable[[Sequence[Delivery], Outcome], None]
+
+
+class Source(ABC):
+    """One rule's intake from one queue. Only that rule's worker thread calls it.
+
+    A method that cannot do its work raises Down within 30 seconds. The worker then forgets every delivery it has
+    from this source, calls `close`, and later `open` again.
+    """
+
+    @abstractmethod
+    def open(self, wake: Callable[[], None]) -> None:
+        """Connect and subscribe. Call `wake`, from any thread, when messages arrive or the connection breaks."""
+
+    @abstractmethod
+    def take(self, count: int, size: int) -> list[Delivery]:
+        """What is there now, in source order, each with an origin: at most `count`, and no more once past `size` bytes.
+
+        Never waits for messages. With a count of 0 it only reports a broken connection.
+        """
+
+    @abstractmethod
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        """These are secured elsewhere. They come in any order; others taken earlier may still be unsettled."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """See the acknowledgements through and leave the rest with the broker. Never raises; takes 5 s at most."""
+
+    @abstractmethod
+    def drained(self) -> bool:
+        """Asked when all that was taken is acknowledged: is nothing left but `held` messages? May ask the broker."""
+
+    def want(self, count: int) -> None:  # noqa: B027
+        """How many messages the rule can have in hand at its present pace: a hint for the prefetch."""
+
+    def release(self, deliveries: Sequence[Delivery]) -> bool:
+        """Hand these back, if that costs them nothing. False leaves them with the worker."""
+        return False
+
+    def backlog(self) -> int | None:
+        """Messages that wait at the broker, if it tells. Asked every few seconds."""
+        return None
+
+    def held(self) -> list[str]:
+        """One line for each message that stays unacknowledged at the source because it cannot be read."""
+        return []
+
+
+class Destination(ABC):
+    """Where one rule hands its messages: a queue, a topic or a task. Only that rule's worker thread calls it."""
+
+    @abstractmethod
+    def open(self, report: Report) -> None:
+        """Connect, or raise Down within 30 seconds. `report` only enqueues, so any thread may call it."""
+
+    @abstractmethod
+    def submit(self, deliveries: Sequence[Delivery]) -> None:
+        """Start on these, in order, without waiting for them. Never raises.
+
+        Each gets exactly one report, in bounded time. DELIVERED means durably confirmed.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up what is in flight; no more reports are owed. Never raises; takes 5 s at most."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise Down if the connection is known to be lost or blocked. Called on every turn, so does no I/O."""
+
+    def window(self) -> int:
+        """How many messages are worth having in flight."""
+        return WINDOW
+
+    def recall(self) -> None:  # noqa: B027
+        """Report SKIPPED for all that has not started. The worker calls it on a pause, a stop and each Unavailable."""
+
+    def patience(self) -> float:
+        """Seconds without any report after which the rule counts as stalled."""
+        return 30.0

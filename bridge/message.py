@@ -1,0 +1,190 @@
+"""The message and its JSON form."""
+
+from base64 import b64decode, b64encode
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from bridge import values
+
+MAX_BODY = 100 * 2**20
+MAX_PARAMETERS = 1000
+MAX_NESTING = 32
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+class Origin(msgspec.Struct, frozen=True, gc=False):
+    """Where a message first entered the bridge: the queue's config name, and its id and address there."""
+
+    queue: str
+    id: str | None = None
+    destination: str | None = None
+
+
+class Failure(msgspec.Struct, frozen=True, gc=False):
+    rule: str
+    error: str
+    attempts: int
+    at: datetime
+
+
+class Message(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """Text that a broker gave as bytes other than UTF-8 (a Kafka key, say) is held with "surrogateescape"."""
+
+    body: bytes | None = b""  # None is a Kafka tombstone
+    parameters: dict[str, Any] = {}
+    id: str | None = None
+    correlation_id: str | None = None
+    reply_to: str | None = None
+    type: str | None = None
+    content_type: str | None = None
+    content_encoding: str | None = None
+    priority: int | None = None
+    timestamp: datetime | None = None
+    expires_at: datetime | None = None
+    group: str | None = None
+    group_seq: int | None = None
+    is_text: bool = False  # a JMS TextMessage rather than a BytesMessage
+    extras: dict[str, Any] = {}  # properties that only one transport has, such as "amqp.app_id"
+    attempt: int = 1
+    hops: int = 0  # copies so far, so that a cycle ends
+    origin: Origin | None = None
+    failure: Failure | None = None
+
+    def __post_init__(self) -> None:
+        body: object = self.body
+        if isinstance(body, str):
+            self.body, self.is_text = body.encode(), True
+
+    def text(self) -> str:
+        return (self.body or b"").decode()
+
+    def json(self) -> Any:
+        return msgspec.json.decode(self.body or b"")
+
+    def replace(self, **changes: Any) -> "Message":
+        return msgspec.structs.replace(self, **changes)
+
+
+_TEXT_FIELDS = ("id", "correlation_id", "reply_to", "type", "content_type", "content_encoding", "group")
+_KINDS: dict[str, type] = {
+    **dict.fromkeys(_TEXT_FIELDS, str),
+    **dict.fromkeys(("priority", "group_seq", "attempt", "hops"), int),
+    **dict.fromkeys(("timestamp", "expires_at"), datetime),
+    **{"body": bytes, "is_text": bool, "parameters": dict, "extras": dict, "origin": Origin, "failure": Failure},
+}
+_NEVER_NONE = frozenset({"parameters", "extras", "is_text", "attempt", "hops"})
+_SCALARS = frozenset({str, int, bool, float, bytes, type(None)})
+
+
+def from_millis(millis: int) -> datetime:
+    return _EPOCH + _MILLISECOND * millis
+
+
+def to_millis(time: datetime) -> int:
+    return (time - _EPOCH) // _MILLISECOND
+
+
+def validate(message: Message) -> None:
+    """Raises ValueError unless a message made by a user's code is well typed and within the limits."""
+    if not isinstance(message, Message):
+        raise ValueError(f"expected a Message, not {type(message).__name__}")
+    for name, kind in _KINDS.items():
+        value = getattr(message, name)
+        if value is not None or name in _NEVER_NONE:
+            _check_field(name, value, kind)
+    if message.body and len(message.body) > MAX_BODY:
+        raise ValueError(f"the body has {len(message.body):,} bytes; the limit is {MAX_BODY >> 20} MiB")
+    if len(message.parameters) > MAX_PARAMETERS:
+        raise ValueError(f"{len(message.parameters):,} parameters; the limit is {MAX_PARAMETERS:,}")
+    for name, value in (*message.parameters.items(), *message.extras.items()):
+        if not isinstance(name, str):
+            raise ValueError(f"parameter name {name!r} is not text")
+        if type(value) not in _SCALARS:
+            try:
+                _check_value(value, 1)
+            except ValueError as error:
+                raise ValueError(f"parameter {name!r}: {error}") from None
+
+
+def _check_field(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+        raise ValueError(f"{name} must be {kind.__name__}, not {type(value).__name__}")
+    if isinstance(value, datetime) and value.tzinfo is None:
+        raise ValueError(f"{name} needs a time zone")
+
+
+def _check_value(value: Any, depth: int) -> None:
+    if not isinstance(value, dict | list | tuple):
+        values.tag(value)
+    elif depth > MAX_NESTING:
+        raise ValueError(f"nested deeper than the limit of {MAX_NESTING} levels")
+    else:
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_value(item, depth + 1)
+
+
+def field_to_json(value: Any) -> Any:
+    """One field of a message in the JSON form."""
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, Origin | Failure):
+        return {name: field_to_json(getattr(value, name)) for name in value.__struct_fields__}
+    return values.tag(value)
+
+
+def field_from_json(name: str, value: Any) -> Any:
+    """Undoes `field_to_json`; raises ValueError for an unknown name or a wrong type."""
+    kind = _KINDS.get(name)
+    if kind is None:
+        raise ValueError(f"unknown field {name!r}; a message has {', '.join(Message.__struct_fields__)}")
+    if value is None and name not in _NEVER_NONE:
+        return None
+    try:
+        value = values.untag(value)
+        if kind in (datetime, Origin, Failure):
+            value = msgspec.convert(value, kind)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise ValueError(f"{name}: {error}") from None
+    _check_field(name, value, kind)
+    return value
+
+
+def to_json(message: Message) -> dict[str, Any]:
+    """The JSON form: what `peek --json` prints and `post --jsonl` reads."""
+    form: dict[str, Any]
+    try:
+        form = {"body": None if message.body is None else message.body.decode()}
+    except UnicodeDecodeError:
+        form = {"body_base64": b64encode(message.body or b"").decode()}
+    for name in Message.__struct_fields__[1:]:
+        form[name] = field_to_json(getattr(message, name))
+    return form
+
+
+def from_json(form: Any) -> Message:
+    """Raises ValueError with the cause. A `body` that is an object, list or number is taken as a JSON body."""
+    if not isinstance(form, dict):
+        raise ValueError('a message is a JSON object such as {"body": "text", "parameters": {"n": 1}}')
+    fields = dict(form)
+    message = Message()
+    if "body_base64" in fields:
+        if "body" in fields:
+            raise ValueError("give body or body_base64, not both")
+        try:
+            message.body = b64decode(fields.pop("body_base64"), validate=True)
+        except (ValueError, TypeError):
+            raise ValueError("body_base64 is not base64") from None
+    elif isinstance(body := fields.pop("body", ""), str):
+        message.body, message.is_text = body.encode(), "body" in form
+    elif body is None:
+        message.body = None
+    else:
+        message.body, message.is_text, message.content_type = msgspec.json.encode(body), True, "application/json"
+    for name, value in fields.items():
+        if value is not None:
+            setattr(message, name, field_from_json(name, value))
+    return message

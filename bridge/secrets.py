@@ -1,0 +1,126 @@
+"""Config values that name a variable or a file, resolved only when needed and kept out of all output."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from bridge.contracts import ConfigError
+
+REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)\}")
+_URL = re.compile(
+    r"(?P<scheme>[\w+.-]+)://(?:(?P<login>.*)@)?(?P<hosts>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?", re.S
+)
+_HOST = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+_revealed: set[str] = set()
+
+
+def redact(text: str) -> str:
+    """The text without any secret that this process has resolved."""
+    for secret in sorted(_revealed, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def conceal(secret: str) -> str:
+    if len(secret) >= 4:  # blanking anything shorter would garble every line, and spell out the secret too
+        _revealed.update((secret, quote(secret, safe="")))
+    return secret
+
+
+def _look_up(reference: re.Match[str], folder: Path) -> str:
+    name = reference[1]
+    if name is None:
+        return "${"
+    if name.startswith("file:"):
+        path = folder / os.path.expandvars(name[5:])
+        try:
+            return path.read_text("utf-8-sig").rstrip("\r\n")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 'not UTF-8 text')}") from None
+    if name not in os.environ:
+        raise ValueError(f"the environment variable {name} is not set (export it, or use --env-file)")
+    return os.environ[name]
+
+
+def expand(template: str, folder: Path) -> str:
+    """Fills in ${VAR} and ${file:PATH} in a value that is no secret. Raises ValueError."""
+    return REFERENCE.sub(lambda reference: _look_up(reference, folder), template)
+
+
+@dataclass(frozen=True)
+class Secret:
+    template: str = field(repr=False)
+    folder: Path = Path()
+    key: str = field(default="", compare=False)  # where the config has it, for errors
+
+    def reveal(self) -> str:
+        """Raises ConfigError if a variable or file is missing."""
+        if not REFERENCE.search(self.template):
+            return conceal(self.template)
+        return REFERENCE.sub(lambda reference: conceal(self._look_up(reference)), self.template)
+
+    def _look_up(self, reference: re.Match[str]) -> str:
+        try:
+            return _look_up(reference, self.folder)
+        except ValueError as error:
+            raise ConfigError(f"{self.key}: {error}") from None
+
+
+class Address(NamedTuple):
+    """A resolved URL. The login is decoded; path and query are as written."""
+
+    scheme: str
+    user: str | None
+    password: str | None
+    hosts: tuple[tuple[str, int | None], ...]
+    path: str
+    query: str
+
+    def __repr__(self) -> str:
+        hosts = ((f"[{host}]" if ":" in host else host) + (f":{port}" if port else "") for host, port in self.hosts)
+        return f"{self.scheme}://{','.join(hosts)}{self.path}"
+
+
+@dataclass(frozen=True)
+class Url(Secret):
+    """scheme://user:password@host:port,host:port/path?query, where any part, or the whole, may be a reference."""
+
+    def reveal(self) -> str:
+        """The URL, with references in the login percent-encoded so that they may hold @, / or #."""
+        masked = REFERENCE.sub(lambda reference: "x" * len(reference[0]), self.template)
+        login_end = masked.rfind("@") if "://" in masked else -1
+
+        def fill(reference: re.Match[str]) -> str:
+            value = self._look_up(reference)
+            return quote(value, safe="") if reference.start() < login_end else value
+
+        return REFERENCE.sub(fill, self.template).strip()
+
+    @property
+    def scheme(self) -> str:
+        """Resolves nothing unless the scheme itself is a reference."""
+        written = re.match(r"\s*([\w+.-]+)://", self.template)
+        return written[1].lower() if written else self.address().scheme
+
+    def address(self) -> Address:
+        parts = _URL.fullmatch(self.reveal())
+        if not parts:
+            raise ConfigError(f"{self.key}: not a URL; expected scheme://user:password@host:port")
+        user, colon, password = (parts["login"] or "").partition(":")
+        for secret in (password, *re.findall(r"password=([^&]*)", parts["query"] or "")):
+            conceal(unquote(secret))
+        hosts = []
+        for text in filter(None, parts["hosts"].split(",")):
+            host = _HOST.fullmatch(text.strip())
+            if not host or int(host["port"] or 0) > 65535:
+                raise ConfigError(f"{self.key}: expected host or host:port after the login, several joined by commas")
+            hosts.append((host["v6"] or host["name"].lower(), int(host["port"]) if host["port"] else None))
+        login = (unquote(user) or None, unquote(password) if colon else None)
+        return Address(parts["scheme"].lower(), *login, tuple(hosts), parts["path"], parts["query"] or "")
+
+    def __str__(self) -> str:
+        """Scheme, hosts and path as written: enough to tell servers apart, with no login."""
+        return re.sub(r"://.*@", "://", self.template.strip(), flags=re.S).partition("?")[0]

@@ -1,0 +1,114 @@
+"""Field types for settings. Each transport, step and task declares its own keys with these."""
+
+import re
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, WithJsonSchema
+
+from bridge import secrets
+from bridge.contracts import ConfigError
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+_TEXT_SCHEMA = WithJsonSchema({"type": "string"})
+
+
+class Settings(BaseModel):
+    """Validated with the context {"folder": the config file's folder, "key": this table's key}.
+
+    A field's description is its entry in the config reference.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
+
+    def secrets(self) -> Iterator[secrets.Secret]:
+        """Every secret in these settings, however deep."""
+        values: list[Any] = [value for _, value in self]
+        while values:
+            value = values.pop()
+            if isinstance(value, secrets.Secret):
+                yield value
+            elif isinstance(value, Settings):
+                yield from value.secrets()
+            elif isinstance(value, dict | list | tuple):
+                values.extend(value.values() if isinstance(value, dict) else value)
+
+
+def folder_of(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", "."))
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text in quotes")
+    return value
+
+
+def _text(value: Any, info: ValidationInfo) -> str:
+    return secrets.expand(_string(value), folder_of(info))
+
+
+def _lazy(kind: type[secrets.Secret]) -> PlainValidator:
+    def build(value: Any, info: ValidationInfo) -> secrets.Secret:
+        if isinstance(value, kind):
+            return value
+        return kind(_string(value), folder_of(info), f"{(info.context or {}).get('key', '')}.{info.field_name}")
+
+    return PlainValidator(build)
+
+
+def _amount(text: str, units: dict[str, Any]) -> float | None:
+    text = text.strip().lower()
+    parts = re.findall(_AMOUNT, text)
+    if re.fullmatch(f"(?:{_AMOUNT})+", text) and all(unit in units for _, unit in parts):
+        return float(sum(float(number) * units[unit] for number, unit in parts))
+    return None
+
+
+def parse_duration(value: Any) -> float:
+    """Seconds. A bare number is refused, since half of the field reads it as milliseconds."""
+    seconds = 0.0 if value in (0, "0") else _amount(str(value), _SECONDS)
+    if seconds is None or seconds > 3650 * 86400:
+        raise ValueError(f'{value!r} is not a duration of up to ten years; write "500ms", "30s", "5m", "1h30m" or "2d"')
+    return seconds
+
+
+def parse_size(value: Any) -> int:
+    size = value if type(value) is int else _amount(str(value), _BYTES)
+    if size is None or size <= 0:
+        raise ValueError(f'{value!r} is not a size; write a number of bytes, "512KiB" or "10MiB"')
+    return int(size)
+
+
+Text = Annotated[str, BeforeValidator(_text)]  # ${VAR} is filled in at once
+File = Annotated[Path, BeforeValidator(lambda value, info: folder_of(info) / _text(value, info))]
+Secret = Annotated[secrets.Secret, _lazy(secrets.Secret), _TEXT_SCHEMA]
+Url = Annotated[secrets.Url, _lazy(secrets.Url), _TEXT_SCHEMA]
+Duration = Annotated[float, BeforeValidator(parse_duration), _TEXT_SCHEMA]
+Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": ["string", "integer"]})]
+
+
+class Tls(Settings):
+    """The server's certificate and host name are always verified."""
+
+    ca_file: File | None = Field(None, description="CA certificates to trust, in PEM; default: the system's")
+    cert_file: File | None = Field(None, description="Client certificate, in PEM")
+    key_file: File | None = Field(None, description="Its private key, unless cert_file holds it")
+    key_password: Secret | None = Field(None, description="Password of the private key")
+
+    def context(self, key: str) -> ssl.SSLContext:
+        """Raises ConfigError, naming `key`.tls, if a file is missing or unusable."""
+        field, path = "ca_file", self.ca_file
+        try:
+            context = ssl.create_default_context(cafile=path)
+            if self.cert_file:
+                field, path = "cert_file", self.cert_file
+                context.load_cert_chain(path, self.key_file, self.key_password.reveal() if self.key_password else "")
+        except OSError as error:
+            cause = f"{error.strerror} (or its key_file)" if field == "cert_file" else error.strerror
+            raise ConfigError(f"{key}.tls.{field}: cannot use {path}: {cause}") from None
+        return context

@@ -1,0 +1,24 @@
+"""Finds the transport for a URL's scheme. A transport is a subclass of `Queue`."""
+
+from pkgutil import resolve_name
+
+from bridge.transports.queue import Queue
+
+ENTRY_POINTS = "queue_bridge.transports"
+BUILT_IN = {
+    **dict.fromkeys(("stomp", "stomp+ssl"), "bridge.transports.stomp:StompQueue"),
+    **dict.fromkeys(("amqp", "amqps"), "bridge.transports.amqp:AmqpQueue"),
+    "kafka": "bridge.transports.kafka:KafkaQueue",
+    **dict.fromkeys(("sqlite", "postgresql", "postgres", "postgresql+psycopg"), "bridge.transports.database:SqlQueue"),
+}
+
+
+def installed() -> dict[str, str]:
+    from importlib.metadata import entry_points  # slow, and most configs never need it
+
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)} | BUILT_IN
+
+
+def transport(scheme: str) -> type[Queue] | None:
+    target = BUILT_IN.get(scheme) or installed().get(scheme)
+    return resolve_name(target) if target else None

@@ -1,0 +1,59 @@
+"""The settings that every queue has, and what a transport builds from them."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from bridge.contracts import BridgeError, Destination, Source
+from bridge.message import Message
+from bridge.settings import Duration, Settings, Text, Url
+
+
+class Queue(Settings):
+    """A [queues.NAME] table, laid over the [connections.NAME] table that it names.
+
+    A transport adds its keys as fields. Its module must not import the driver: `source`, `destination` and `peek` do.
+    """
+
+    shows_group: ClassVar[bool] = False  # do foreign producers' groups reach `Message.group`?
+
+    url: Url = Field(description="The server, with its login; several hosts are joined by commas")
+    name: Text = Field("", description="The queue's name on the server; default: its key in the config")
+    overdue_after: Duration | None = Field(None, description="Alert when a message has waited this long")
+    expire_after: Duration | None = Field(None, description="Give up on a message that has waited this long")
+    on_expiry: Literal["dead", "delete"] = Field("dead", description="What becomes of an expired message")
+
+    # Set by the config loader.
+    label: SkipJsonSchema[str] = ""  # the name that `Origin.queue` gets
+    key: SkipJsonSchema[str] = ""  # the table that holds the url, such as "connections.merlin"; errors start with it
+
+    def source(self, *, exclusive: bool = False) -> Source:
+        """Does no I/O. An exclusive source gets nothing while an earlier consumer holds unacknowledged messages."""
+        raise BridgeError(f"{self.key}: this transport cannot be a source")
+
+    def destination(self) -> Destination:
+        """Does no I/O."""
+        raise BridgeError(f"{self.key}: this transport cannot be a destination")
+
+    def peek(self) -> Iterator[Message]:
+        """The waiting messages, oldest first, read lazily and left as they are. The caller may stop early."""
+        raise BridgeError(f"{self.key}: this transport cannot look at messages without consuming them")
+
+    def probe(self) -> int | None:
+        """Connect and log in, creating and consuming nothing, or raise Down. Returns the backlog, if known."""
+        destination = self.destination()
+        try:
+            destination.open(lambda deliveries, outcome: None)
+        finally:
+            destination.close()
+        return None
+
+    def faults(self, role: Literal["source", "destination"]) -> list[str]:
+        """Why these settings cannot serve in that role, for `check`."""
+        return []
+
+    def place(self, role: Literal["source", "destination"]) -> str:
+        """Equal for two queues that are the same thing in that role; finds competing rules and cycles."""
+        return f"{self.url} {self.name}"

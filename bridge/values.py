@@ -1,0 +1,130 @@
+"""Typed values as JSON and as header text, and back without loss. docs/messages.md states both formats."""
+
+import math
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_PLAIN = frozenset({int, bool, type(None)})
+
+
+def _base64(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+def _bytes(text: str) -> bytes:
+    return b64decode(text, validate=True)
+
+
+def is_unicode(text: str) -> bool:
+    """False if the text has lone surrogates, which is how a str holds bytes that were not UTF-8."""
+    return text.isascii() or len(text.encode(errors="ignore").decode()) == len(text)
+
+
+def tag(value: Any) -> Any:
+    """The value in JSON's own types; what JSON lacks becomes {"$kind": ...}."""
+    if isinstance(value, dict):
+        for name, item in value.items():  # the usual table needs no copy
+            if not (type(name) is str and name.isascii() and name[:1] != "$"):
+                break
+            if not ((type(item) is str and item.isascii()) or type(item) in _PLAIN):
+                break
+        else:
+            return value
+        if all(isinstance(name, str) and is_unicode(name) for name in value) and not _is_tag(value):
+            return {name: tag(item) for name, item in value.items()}
+        return {"$map": [[tag(name), tag(item)] for name, item in value.items()]}
+    if isinstance(value, str):
+        return str.__str__(value) if is_unicode(value) else {"$text": _base64(value.encode(errors="surrogatepass"))}
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return [tag(item) for item in value]
+    if isinstance(value, float | bytes | Decimal | datetime):
+        text, kind = to_text(value)
+        return {f"${kind}": text}
+    raise ValueError(f"a {type(value).__name__} cannot travel in a message")
+
+
+def untag(value: Any) -> Any:
+    if type(value) is list:
+        return [untag(item) for item in value]
+    if type(value) is not dict:
+        return value
+    if not _is_tag(value):
+        return {name: untag(item) for name, item in value.items()}
+    ((name, content),) = value.items()
+    try:
+        return _UNTAG[name](content)
+    except (ValueError, TypeError, ArithmeticError):
+        raise ValueError(f"{content!r:.60} is not a valid {name}") from None
+
+
+def _is_tag(table: dict[str, Any]) -> bool:
+    return len(table) == 1 and next(iter(table)) in _UNTAG
+
+
+def dumps(value: Any) -> str:
+    return _encode(tag(value)).decode()
+
+
+def loads(text: str | bytes) -> Any:
+    """Raises ValueError, with the cause, for anything that `dumps` could not have meant."""
+    try:
+        value = _decode(text)
+        return untag(value) if isinstance(text, bytes) or '"$' in text else value
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+
+
+def to_text(value: Any) -> tuple[str, str]:
+    """The value as a person would read it in a header, and the kind that `from_text` needs to undo that."""
+    if isinstance(value, str):
+        return value, "str"
+    if isinstance(value, bool):
+        return ("true" if value else "false"), "json"
+    if isinstance(value, int):
+        return str(int(value)), "json"
+    if isinstance(value, float):
+        return repr(float(value)), "float"
+    if isinstance(value, bytes):
+        return _base64(value), "bytes"
+    if isinstance(value, Decimal):
+        return str(value), "decimal"
+    if isinstance(value, datetime):
+        return value.isoformat(), "datetime"
+    return dumps(value), "json"
+
+
+def from_text(text: str, kind: str) -> Any:
+    try:
+        return _FROM_TEXT[kind](text)
+    except (KeyError, ValueError, TypeError, ArithmeticError):
+        raise ValueError(f"{text!r:.60} is not a valid {kind}") from None
+
+
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "str": str,
+    "json": loads,
+    "float": float,
+    "bytes": _bytes,
+    "decimal": Decimal,
+    "datetime": datetime.fromisoformat,
+}
+_UNTAG: dict[str, Callable[[Any], Any]] = {
+    **{f"${kind}": _FROM_TEXT[kind] for kind in ("float", "bytes", "decimal", "datetime")},
+    "$text": lambda text: _bytes(text).decode(errors="surrogatepass"),
+    "$map": lambda pairs: {untag(name): untag(item) for name, item in pairs},
+}
