@@ -1,0 +1,40 @@
+<beans xmlns="http://www.springframework.org/schema/beans"
+       xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"
+       xsi:schemaLocation="http://www.springframework.org/schema/beans http://www.springframework.org/schema/beans/spring-beans.xsd
+                           http://activemq.apache.org/schema/core http://activemq.apache.org/schema/core/activemq-core.xsd">
+
+  <!-- Fills the placeholders below from the environment. -->
+  <bean class="org.springframework.context.support.PropertySourcesPlaceholderConfigurer"/>
+
+  <broker xmlns="http://activemq.apache.org/schema/core" brokerName="test" dataDirectory="${activemq.data}" useJmx="false">
+    <persistenceAdapter>
+      <kahaDB directory="${activemq.data}/kahadb"/>
+    </persistenceAdapter>
+
+    <plugins>
+      <simpleAuthenticationPlugin>
+        <users>
+          <authenticationUser username="bridge" password="bridge-secret" groups="users"/>
+        </users>
+      </simpleAuthenticationPlugin>
+    </plugins>
+
+    <sslContext>
+      <sslContext keyStore="file:${BROKER_CERTS}/server.p12" keyStoreType="PKCS12" keyStorePassword="keystore"/>
+    </sslContext>
+
+    <systemUsage>
+      <systemUsage>
+        <memoryUsage><memoryUsage percentOfJvmHeap="70"/></memoryUsage>
+        <storeUsage><storeUsage limit="20 gb"/></storeUsage>
+        <tempUsage><tempUsage limit="10 gb"/></tempUsage>
+      </systemUsage>
+    </systemUsage>
+
+    <transportConnectors>
+      <transportConnector name="openwire" uri="tcp://${BROKER_HOST}:${ACTIVEMQ_OPENWIRE_PORT:61616}?wireFormat.maxFrameSize=104857600"/>
+      <transportConnector name="tls" uri="stomp+ssl://${BROKER_HOST}:${ACTIVEMQ_TLS_PORT:61612}?wireFormat.maxFrameSize=104857600"/>
+      <transportConnector name="stomp" uri="stomp://${BROKER_HOST}:${ACTIVEMQ_PORT:61613}?wireFormat.maxFrameSize=104857600"/>
+    </transportConnectors>
+  </broker>
+</beans>

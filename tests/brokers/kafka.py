@@ -1,0 +1,98 @@
+"""A single Apache Kafka node in KRaft mode, from its jars on Maven Central."""
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import (
+    AdminClient,
+    NewTopic,
+    ScramCredentialInfo,
+    ScramMechanism,
+    UserScramCredentialUpsertion,
+)
+
+from . import jvm
+from .base import CONFIG, Broker, free_port
+from .fetch import jars
+from .process import run, wait_until
+from .tls import certificates
+
+VERSION = "4.4.0"
+JARS = (
+    f"org.apache.kafka:kafka_2.13:{VERSION}",
+    f"org.apache.kafka:kafka-tools:{VERSION}",
+    "org.slf4j:slf4j-simple:1.7.36",
+)
+CLUSTER_ID = "cXVldWUtYnJpZGdlLXRlcw"
+
+
+class Kafka(Broker):
+    name = "kafka"
+    ports = ("port", "tls_port", "sasl_port")
+
+    @classmethod
+    def install(cls):
+        jvm.java()
+        return jars("kafka", *JARS)
+
+    @property
+    def bootstrap(self):
+        return f"{self.host}:{self.port}"
+
+    @property
+    def url(self):
+        return f"kafka://{self.bootstrap}"
+
+    def create_topic(self, name, partitions=1, config=None):
+        """Create a topic and wait until every partition has a leader."""
+        admin = self._admin()
+        settings = {key: str(value) for key, value in (config or {}).items()}
+        admin.create_topics([NewTopic(name, partitions, 1, config=settings)])[name].result(30)
+
+        def led():
+            topic = admin.list_topics(timeout=10).topics.get(name)
+            return topic and sum(partition.leader >= 0 for partition in topic.partitions.values()) == partitions
+
+        wait_until(led, f"leaders for {name}")
+
+    def java(self, main_class, *args, stdin=None):
+        """Run one of Kafka's tools, such as org.apache.kafka.tools.ConsoleProducer, and return its output."""
+        if self._container:
+            return self._container.exec("/opt/kafka/bin/kafka-run-class.sh", main_class, *args, stdin=stdin)
+        quiet = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
+        return run(jvm.java(), *jvm.TOOL, quiet, "-cp", self.home / "*", main_class, *args, stdin=stdin)
+
+    def _admin(self):
+        return AdminClient({"bootstrap.servers": self.bootstrap, "log_level": 0})
+
+    def _prepare(self):
+        controller = f"{self.host}:{free_port()}"
+        listeners = f"PLAIN://{self.bootstrap},TLS://{self.host}:{self.tls_port},SASL://{self.host}:{self.sasl_port}"
+        config = self.folder / "server.properties"
+        config.write_text(
+            (CONFIG / "kafka.properties").read_text().replace("=/certs/", f"={certificates().folder}/")
+            + f"listeners={listeners},CONTROLLER://{controller}\n"
+            + f"advertised.listeners={listeners}\n"
+            + f"controller.quorum.voters=1@{controller}\n"
+            + f"log.dirs={self.folder}/data\n"
+        )
+        self.java("kafka.tools.StorageTool", "format", "--cluster-id", CLUSTER_ID, "--config", config)
+
+    def _launch(self):
+        return self._spawn(jvm.java(), *jvm.SERVER, "-cp", self.home / "*", "kafka.Kafka", "server.properties")
+
+    def _ready(self):
+        # SCRAM users live in the cluster's metadata, not in its configuration, so they are added here.
+        admin = self._admin()
+        try:
+            if not admin.list_topics(timeout=5).brokers:
+                return False
+            users = admin.describe_user_scram_credentials().result()
+            known = [info.mechanism for info in users[self.user].scram_credential_infos] if users else []
+            for mechanism in ScramMechanism.SCRAM_SHA_256, ScramMechanism.SCRAM_SHA_512:
+                if mechanism not in known:
+                    info = ScramCredentialInfo(mechanism, 4096)
+                    change = UserScramCredentialUpsertion(self.user, info, self.password.encode())
+                    admin.alter_user_scram_credentials([change])[self.user].result()
+                    return False
+        except KafkaException:
+            return False
+        return True
