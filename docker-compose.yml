@@ -38,7 +38,7 @@ services:
 
   activemq:
     <<: *tls
-    image: apache/activemq:6.3.1
+    image: apache/activemq:6.3.2
     command: [activemq, console, "xbean:/config/activemq.xml"]
     environment:
       <<: *environment

@@ -113,7 +113,9 @@ public class Jms {
         }
         var properties = new LinkedHashMap<String, Object>();
         for (String name : names(message.getPropertyNames())) properties.put(name, message.getObjectProperty(name));
-        properties.remove("JMSXGroupID");
+        // The client lists these itself; without them, what was sent compares equal to what is received.
+        properties.keySet().removeAll(List.of("JMSXGroupID", "JMSXDeliveryCount"));
+        properties.remove("JMSXGroupSeq", 0);
 
         var out = new LinkedHashMap<String, Object>();
         out.put("id", message.getJMSMessageID());
