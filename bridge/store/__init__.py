@@ -1,0 +1,1 @@
+"""The store: its schema, and all the SQL of the project."""
