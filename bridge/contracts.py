@@ -89,6 +89,9 @@ class Delivery(msgspec.Struct, eq=False):
     original: Message | None = None  # set by steps before they replace `message`
     alone: bool = False  # suspected of a crash, so never batched with others
     fingerprint: bytes | None = None
+    feed: int = 0  # the worker's own notes: which of its sources, in what order and when
+    ticket: int = 0
+    taken_at: float = 0.0
 
     @property
     def taken(self) -> Message:
@@ -120,7 +123,8 @@ class Source(ABC):
     """One rule's intake from one queue. Only that rule's worker thread calls it.
 
     A method that cannot do its work raises Down within 30 seconds. The worker then forgets every delivery it has
-    from this source, calls `close`, and later `open` again.
+    from this source, calls `close`, and later `open` again. A source whose handles outlive its connection raises plain
+    Unavailable instead, and gets the same call again later.
     """
 
     @abstractmethod
