@@ -1,0 +1,182 @@
+"""A source's channel: receives messages, sends acknowledgements, and sizes the prefetch."""
+
+import os
+import tempfile
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable
+from typing import IO, Any
+
+from bridge.contracts import WINDOW, WINDOW_BYTES
+from bridge.transports.amqp import AmqpQueue, wire
+from bridge.transports.amqp.link import Channel
+from bridge.transports.amqp.queues import ignore
+from bridge.transports.prefix import Prefix
+
+INBOX_BYTES = 2 * WINDOW_BYTES  # beyond this, what the broker has already sent waits in a temporary file
+GROWTH = 16
+ACK_DELAY = 0.05
+
+
+class Intake(Channel):
+    """The broker limits a prefetch by count only, and fixes it when a consumer starts. So the first consumer gets one
+    message, and as sizes and the rule's pace become known, consumers with a fitting prefetch take over from each other.
+
+    One takes over only while the other is full, since a quorum queue requeues what is on its way to a cancelled
+    consumer, out of order and at the price of a delivery.
+    """
+
+    def __init__(self, queue: AmqpQueue, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        # The worker writes these.
+        self.wanted = WINDOW
+        self.hungry = False  # it has just taken all there was
+        self._bytes_out = 0
+        # The I/O thread writes these.
+        self.inbox: deque[tuple[bytes, Any, Any]] = deque()  # Content, or a method and two places in the file
+        self.prefetch = 0
+        self._bytes_in = 0
+        self._file: IO[bytes] | None = None
+        self._recent_count = self._recent_bytes = 0.0
+        self._last_tag = 0
+        self._unacked: Prefix[int] = Prefix()
+        self._acks: list[int] = []
+        self._consumer = ""
+        self._consumer_after = 0  # tags above this are the current consumer's
+        self._consumer_has = 0
+        self._switching = self._delaying = False
+        super().__init__(queue, "consumer")
+
+    def subscribe(self) -> None:
+        def start(reply: Callable[[Any], None]) -> None:
+            self.raw.add_on_cancel_callback(
+                lambda _: self.fail(f"the broker cancelled the consumer: queue {self.queue.name!r} is deleted or down")
+            )
+            self._consume(1, reply)
+
+        self.check()
+        self.wait(start)
+
+    def take(self, count: int, size: int) -> list[wire.Content]:
+        inbox, taken, total = self.inbox, [], 0
+        for _ in range(min(count, len(inbox))):
+            content = inbox.popleft()
+            if type(content[2]) is not bytes:
+                assert self._file
+                content = (content[0], *(os.pread(self._file.fileno(), *place) for place in content[1:]))  # type: ignore[assignment]
+            taken.append(content)
+            total += len(content[1]) + len(content[2])
+            if total >= size:
+                break
+        self._bytes_out += total
+        self.hungry = not inbox
+        return taken
+
+    def steer(self) -> None:
+        if self._fitting() != self.prefetch:
+            self.link.call(self._steer)
+
+    def ack(self, tags: list[int]) -> None:
+        def add() -> None:
+            self._acks += tags
+            self._steer()
+
+        self.link.call(add)
+
+    def close(self) -> None:
+        self.link.call(self._send_acks)
+        super().close()
+        if self._file and not self.link.call(self._file.close):
+            self._file.close()
+
+    def on_fault(self) -> None:
+        self._wake()
+
+    def on_content(self, arrived: list[wire.Content]) -> None:
+        count = len(arrived)
+        size = sum([len(header) + len(body) for _, header, body in arrived])
+        self._unacked.add(range(self._last_tag + 1, self._last_tag + 1 + count))  # a channel numbers its deliveries
+        self._last_tag += count
+        self._consumer_has += count
+        kept = 1 / (1 + count / WINDOW + size / WINDOW_BYTES)
+        self._recent_count = self._recent_count * kept + count
+        self._recent_bytes = self._recent_bytes * kept + size
+        waiting = self._bytes_in - self._bytes_out
+        self._bytes_in += size
+        try:
+            if self._file and not waiting and self._file.seek(0, os.SEEK_END):
+                self._file.truncate(0)
+            if waiting > INBOX_BYTES:
+                self.inbox.extend([(method, self._spill(head), self._spill(body)) for method, head, body in arrived])
+            else:
+                self.inbox.extend(arrived)
+        except OSError as error:
+            self.fail(f"cannot keep prefetched messages in {tempfile.gettempdir()}: {error.strerror}")
+        self._steer()
+        self._wake()
+
+    def _spill(self, data: bytes) -> tuple[int, int]:
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        start = self._file.seek(0, os.SEEK_END)
+        self._file.write(data)
+        self._file.flush()
+        return len(data), start
+
+    def _fitting(self) -> int:
+        """The prefetch to have now; it differs from the present one only if that is worth a new consumer."""
+        if not self._recent_bytes:
+            return self.prefetch
+        need = min(self.wanted, max(2, int(WINDOW_BYTES * self._recent_count / self._recent_bytes)))
+        if self.prefetch > need * 3 // 2:
+            return need
+        if self.prefetch < need and self.hungry:
+            return min(self.prefetch * GROWTH, need * 5 // 4)
+        return self.prefetch
+
+    def _steer(self) -> None:
+        if self._switching or self.fault or not (self.raw and self.raw.is_open):
+            return
+        prefetch = self._fitting()
+        if prefetch == self.prefetch:
+            self._send_acks()
+        elif self._consumer_has >= self.prefetch:
+            self._switch(prefetch)
+        elif self._acks and not self._delaying:  # lets the consumer fill up
+            self._delaying = True
+            self.link.loop.call_later(ACK_DELAY, self._end_delay)
+
+    def _end_delay(self) -> None:
+        self._delaying = False
+        if not self._switching:
+            self._send_acks()
+
+    def _switch(self, prefetch: int) -> None:
+        def done(_: object) -> None:
+            self._switching = False
+            self._steer()
+
+        earlier, self._switching = self._consumer, True
+        self._consume(prefetch, ignore)  # first, or an auto-delete queue would go
+        self.raw.basic_cancel(earlier, done)
+
+    def _consume(self, prefetch: int, reply: Callable[[Any], None]) -> None:
+        self.prefetch, self._consumer_after, self._consumer_has = prefetch, self._last_tag, 0
+        self.raw.basic_qos(prefetch_count=prefetch)
+        # The default priority, spelt out because a stream refuses it: there we would skip what came while we were away.
+        arguments = {"x-priority": 0}
+        tag = f"b{self._last_tag}.{prefetch}"  # short, since every delivery repeats it
+        self._consumer = self.raw.basic_consume(self.queue.name, ignore, False, False, tag, arguments, reply)
+
+    def _send_acks(self) -> None:
+        """One acknowledgement for the settled run, and one each beyond it, so that a slow message stalls no others."""
+        tags, self._acks = self._acks, []
+        if not (tags and self.raw and self.raw.is_open):
+            return
+        tags.sort()
+        reach = self._unacked.settle(tags) or 0
+        run = bisect(tags, reach)
+        if run:
+            self.raw.basic_ack(tags[run - 1], multiple=True)  # not `reach`, which may be acknowledged already
+        for tag in tags[run:]:
+            self.raw.basic_ack(tag)
+        self._consumer_has -= len(tags) - bisect(tags, self._consumer_after)

@@ -1,0 +1,132 @@
+"""A RabbitMQ queue as a source."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from bridge.contracts import WINDOW, Delivery, Reject, Source
+from bridge.transports.amqp import LOCK_SUFFIX, AmqpQueue, wire
+from bridge.transports.amqp.intake import Intake
+from bridge.transports.amqp.link import Refused
+from bridge.transports.amqp.mapping import decode
+from bridge.transports.amqp.queues import ensure_exchange, ensure_queue, ignore
+
+STANDBY_POLL = 0.5
+_CHANNEL_SPAN = 2**48
+
+
+class AmqpSource(Source):
+    """Subscribes only when first asked for messages. So when the broker's consumer timeout takes messages back in a
+    long outage, they are not fetched again, at the price of another delivery each, until they can go somewhere.
+    """
+
+    _intake: Intake
+
+    def __init__(self, queue: AmqpQueue, exclusive: bool) -> None:
+        self._queue = queue
+        self._exclusive = exclusive
+        self._is_open = False
+        self._wanted = WINDOW
+        self._wary = False  # the last messages have used up many of their deliveries: risk one at a time
+        self._base = 0  # added to delivery tags, which start anew on each channel
+        self._next_try = 0.0
+
+    def open(self, wake: Callable[[], None]) -> None:
+        queue = self._queue
+        self._wake = wake
+        self._base += _CHANNEL_SPAN
+        self._next_try = 0.0
+        self._intake = intake = Intake(queue, wake)
+        self._is_open = True
+        intake.reopen()
+        ensure_queue(intake)
+        ensure_exchange(intake)
+        for key in (queue.binding_keys or [queue.route]) if queue.exchange else ():
+            intake.ask("queue_bind", queue.name, queue.exchange, key)
+
+    def take(self, count: int, size: int) -> list[Delivery]:
+        intake = self._intake
+        intake.check()
+        if count <= 0:
+            intake.hungry = False
+            return []
+        if not intake.prefetch:
+            if self._exclusive and not self._has_turn():
+                return []
+            intake.subscribe()
+        label, name, base = self._queue.label, self._queue.name, self._base
+        taken, worst = [], 0
+        for content in intake.take(count, size):
+            tag, message, deliveries, error = decode(content, label, name)
+            if deliveries:
+                worst = max(worst, deliveries)
+                error = error or self._last_chance(deliveries)
+            taken.append(Delivery(message, base + tag, len(content[1]) + len(content[2]), None, error))
+        if taken:
+            limit = self._queue.delivery_limit
+            self._wary = max(1, limit // 4) <= worst <= limit
+        self.want(self._wanted)
+        return taken
+
+    def _last_chance(self, deliveries: int) -> Reject | None:
+        limit = self._queue.delivery_limit
+        if not limit - 1 <= deliveries <= limit:
+            return None
+        return Reject(
+            f"{self._queue.key}: delivered {deliveries} times without being finished; "
+            f"taken out of {self._queue.name!r} before the broker discards it (delivery_limit is {limit})"
+        )
+
+    def _has_turn(self) -> bool:
+        if time.monotonic() < self._next_try:
+            return False
+        if self._is_unused() and self._lock():
+            if self._is_unused():  # the last holder's messages are back only once its consumer is gone
+                return True
+            self._intake.reopen()
+        self._next_try = time.monotonic() + STANDBY_POLL
+        link = self._intake.link
+        link.call(lambda: link.loop.call_later(STANDBY_POLL, self._wake))
+        return False
+
+    def _is_unused(self) -> bool:
+        return not self._intake.ask("queue_declare", self._queue.name, passive=True).consumer_count
+
+    def _lock(self) -> bool:
+        """Quorum queues ignore a consumer's exclusive flag, so we consume an empty queue that ends with our channel."""
+        intake = self._intake
+        name = self._queue.name.encode()[: 255 - len(LOCK_SUFFIX)].decode(errors="ignore") + LOCK_SUFFIX
+        try:
+            intake.ask("queue_declare", name, exclusive=True, auto_delete=True, arguments={"x-queue-type": "classic"})
+            tag = intake.ask("basic_consume", name, ignore, exclusive=True).consumer_tag
+        except Refused as refusal:
+            if refusal.code not in (404, 405) and "exclusive use" not in str(refusal):
+                raise
+            intake.reopen()
+            return False
+        intake.link.call(partial(wire.keep_until_closed, intake.raw, tag))
+        return True
+
+    def want(self, count: int) -> None:
+        self._wanted = min(max(count, 1), WINDOW)
+        if self._is_open:
+            self._intake.wanted = 1 if self._wary else self._wanted
+            self._intake.steer()
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        self._intake.check()
+        base = self._base
+        self._intake.ack([delivery.handle - base for delivery in deliveries if delivery.handle > base])
+
+    def backlog(self) -> int:
+        ready: int = self._intake.ask("queue_declare", self._queue.name, passive=True).message_count
+        return ready + len(self._intake.inbox)
+
+    def drained(self) -> bool:
+        # Messages that have just left the queue for us can arrive after the first answer, but not after the second.
+        return not (self.backlog() or self.backlog())
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._intake.close()
