@@ -120,6 +120,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "json": loads,
     "float": float,
     "bytes": _bytes,
+    "utf8": str.encode,  # bytes that a broker carries as they are, and that happen to read as text
     "decimal": Decimal,
     "datetime": datetime.fromisoformat,
 }

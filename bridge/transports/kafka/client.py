@@ -1,0 +1,68 @@
+"""Builds librdkafka clients, and words their errors."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from confluent_kafka import KafkaError, KafkaException, Producer
+
+from bridge.contracts import ConfigError
+from bridge.secrets import redact
+from bridge.transports.kafka.settings import KafkaQueue
+
+Client = TypeVar("Client")
+
+_DEFAULTS = {"client.id": "queue-bridge", "socket.keepalive.enable": True, "reconnect.backoff.max.ms": 1000}
+# Without these the user's own spelling of a property would compete with our default for it.
+_ALIASES = {"queue.buffering.max.ms": "linger.ms", "fetch.message.max.bytes": "max.partition.fetch.bytes"}
+_NOISE = re.compile(r"Failed to create \w+: | \(after \d+ms in state [^)]*\)|\w+://|/bootstrap|error:[0-9A-F]+:")
+
+
+class _Log:
+    """Takes librdkafka's log, which would go to stderr. Errors reach the user through Down instead."""
+
+    def __init__(self, queue: KafkaQueue) -> None:
+        self._key, self._debug = queue.key, "debug" in queue.options
+
+    def log(self, level: int, form: str, facility: str, client: str, text: str) -> None:
+        skipped = facility == "OFFSET" and level >= logging.WARNING
+        if skipped or self._debug:
+            import structlog  # slow to import, and seldom needed
+
+            log = structlog.get_logger().bind(queue=self._key, detail=redact(text))
+            if skipped:
+                log.warning("Kafka no longer has the group's position; records may have been deleted unread")
+            else:
+                log.info("librdkafka", facility=facility)
+
+
+def build(kind: Callable[[dict[str, Any]], Client], queue: KafkaQueue, defaults: Mapping[str, Any]) -> Client:
+    """Raises ConfigError if librdkafka refuses the settings."""
+    chosen = {_ALIASES.get(name, name): value for name, value in queue.properties().items()}
+    try:
+        return kind({**_DEFAULTS, **defaults, **chosen, "logger": _Log(queue)})
+    except KafkaException as error:
+        raise ConfigError(f"{queue.key}.options: {explain(error)}") from None
+
+
+def option_faults(queue: KafkaQueue) -> list[str]:
+    """Has librdkafka judge each option's name and value, with no server to connect to and no secret resolved."""
+    faults = []
+    for name, value in queue.options.items():
+        if isinstance(value, str) and name != "debug":
+            try:
+                Producer({name: value, "log_level": 0})
+            except KafkaException as error:
+                if "Failed to create" not in error.args[0].str():  # that is about how options combine
+                    faults.append(f"{queue.key}.options: {explain(error)}")
+    return faults
+
+
+def explain(error: KafkaError | KafkaException) -> str:
+    cause = error.args[0] if isinstance(error, KafkaException) else error
+    return redact(" ".join(_NOISE.sub("", cause.str()).split()))
+
+
+def code(error: KafkaException) -> int:
+    return int(error.args[0].code())

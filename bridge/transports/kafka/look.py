@@ -1,0 +1,57 @@
+"""Looks at a topic from its group's position, without joining the group or committing."""
+
+import heapq
+from collections.abc import Iterator
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import Message as Record
+
+from bridge.message import Message
+from bridge.transports.kafka.client import build, code
+from bridge.transports.kafka.cluster import PATIENCE, Span, as_down, connected
+from bridge.transports.kafka.mapping import decode
+from bridge.transports.kafka.member import READING
+from bridge.transports.kafka.settings import KafkaQueue
+
+_CHUNK, _CHUNK_BYTES = 2000, 2**20  # held for each partition
+
+
+def probe(queue: KafkaQueue) -> int | None:
+    with connected(queue) as cluster, as_down(queue):
+        try:
+            return sum(span.end - span.start for span in cluster.unread(queue).values())
+        except KafkaException as error:
+            if code(error) != KafkaError.GROUP_AUTHORIZATION_FAILED:
+                raise
+            return None  # a user who only writes has no group
+
+
+def peek(queue: KafkaQueue) -> Iterator[Message]:
+    with connected(queue) as cluster, as_down(queue):
+        spans = cluster.unread(queue)
+        brief = {"group.id": queue.group, "fetch.wait.max.ms": 10, "queued.min.messages": _CHUNK}
+        with build(Consumer, queue, READING | brief) as consumer:
+            partitions = (_read(consumer, queue.name, number, span) for number, span in spans.items())
+            for record in heapq.merge(*partitions, key=lambda record: record.timestamp()[1]):
+                yield decode(record, queue.label, cluster.id).message
+
+
+def _read(consumer: Consumer, topic: str, partition: int, span: Span) -> Iterator[Record]:
+    """Reads a chunk at a time, so that the partitions can take turns with one consumer."""
+    start, end = span
+    while start < end:
+        consumer.assign([TopicPartition(topic, partition, start)])
+        chunk: list[Record] = []
+        size = 0
+        while start < end and len(chunk) < _CHUNK and size < _CHUNK_BYTES:
+            if (record := consumer.poll(PATIENCE)) is None:
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT, f"partition {partition} gave no answer"))
+            if (error := record.error()) is None:
+                chunk.append(record)
+                start, size = (record.offset() or 0) + 1, size + len(record)
+            elif error.code() == KafkaError._PARTITION_EOF:
+                start = end
+            else:
+                raise KafkaException(error)
+        consumer.unassign()
+        yield from chunk

@@ -1,0 +1,120 @@
+"""The keys of a Kafka queue."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from bridge.contracts import ConfigError, Destination, Source
+from bridge.message import MAX_BODY, Message
+from bridge.settings import Duration, Secret, Settings, Size, Text, Tls
+from bridge.transports.kafka.options import Options
+from bridge.transports.queue import Queue
+
+PORT = 9092
+Mechanism = Annotated[
+    Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"], BeforeValidator(lambda name: str(name).upper())
+]
+
+
+class Sasl(Settings):
+    mechanism: Mechanism = Field(description="PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512")
+    username: Text | None = Field(None, description="The user to log in as; default: the one in the url")
+    password: Secret | None = Field(None, description="That user's password; default: the one in the url")
+
+
+class KafkaQueue(Queue):
+    """A topic, read through a consumer group."""
+
+    shows_group: ClassVar[bool] = True
+
+    consumer_group: Text | None = Field(
+        None, min_length=1, description="The group that keeps the reading position; default: queue-bridge.TOPIC"
+    )
+    start: Literal["earliest", "latest"] = Field("earliest", description="Where a group with no position starts")
+    tls: Tls | None = Field(None, description="Turns TLS on; an empty table trusts the system's CAs")
+    sasl: Sasl | None = Field(None, description="Log in with SASL")
+    max_message_size: Size = Field(
+        MAX_BODY,
+        ge=1000,
+        le=10**9,
+        description="A larger record, key and headers included, is a dead letter; the topic's own limit applies too",
+    )
+    confirm_timeout: Duration = Field(
+        20.0, gt=0, description="A record unconfirmed for this long counts as an outage and is sent again"
+    )
+    options: Options = Field({}, description="librdkafka properties; those that would break a promise are refused")
+
+    @property
+    def group(self) -> str:
+        # One group per topic: a rebalance stirs the whole group, and names in the config may change.
+        return self.consumer_group or f"queue-bridge.{self.name}"
+
+    def source(self, *, exclusive: bool = False) -> Source:
+        from bridge.transports.kafka.source import KafkaSource
+
+        return KafkaSource(self, exclusive)
+
+    def destination(self) -> Destination:
+        from bridge.transports.kafka.destination import KafkaDestination
+
+        return KafkaDestination(self)
+
+    def peek(self) -> Iterator[Message]:
+        from bridge.transports.kafka.look import peek
+
+        return peek(self)
+
+    def probe(self) -> int | None:
+        from bridge.transports.kafka.look import probe
+
+        return probe(self)
+
+    def faults(self, role: Literal["source", "destination"]) -> list[str]:
+        faults = []
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", self.name) or self.name in (".", ".."):
+            faults.append(f"{self.key}: {self.name!r} is no topic name; use up to 249 of A-Z, a-z, 0-9, '.', '_', '-'")
+        if "${" not in self.url.template:
+            try:
+                self._servers()
+            except ConfigError as error:
+                faults += error.faults
+        if self.options:
+            from bridge.transports.kafka.client import option_faults
+
+            faults += option_faults(self)
+        return faults
+
+    def place(self, role: Literal["source", "destination"]) -> str:
+        hosts = str(self.url).lower().removeprefix("kafka://").rstrip("/").split(",")
+        servers = ",".join(sorted(host.strip().removesuffix(f":{PORT}") for host in hosts))
+        return f"kafka://{servers} {self.name}" + (f" {self.group}" if role == "source" else "")
+
+    def properties(self) -> dict[str, str]:
+        """What librdkafka needs to reach the cluster, then the user's options. Raises ConfigError."""
+        protocol = ("sasl_" if self.sasl else "") + ("ssl" if self.tls else "plaintext")
+        properties = {"bootstrap.servers": self._servers(), "security.protocol": protocol}
+        if tls := self.tls:
+            tls.context(self.key)  # names a file that is missing or unusable
+            key = tls.cert_file and (tls.key_file or tls.cert_file)
+            given = {"ca.location": tls.ca_file, "certificate.location": tls.cert_file, "key.location": key}
+            properties |= {f"ssl.{name}": str(path) for name, path in given.items() if path}
+            if tls.key_password:
+                properties["ssl.key.password"] = tls.key_password.reveal()
+        if sasl := self.sasl:
+            address = self.url.address()
+            user = sasl.username or address.user
+            password = sasl.password.reveal() if sasl.password else address.password
+            if not (user and password):
+                raise ConfigError(f"{self.key}.sasl: give username and password, here or in the url")
+            properties |= {"sasl.mechanism": sasl.mechanism, "sasl.username": user, "sasl.password": password}
+        return properties | {name: v if isinstance(v, str) else v.reveal() for name, v in self.options.items()}
+
+    def _servers(self) -> str:
+        address = self.url.address()
+        if not address.hosts or address.path.strip("/") or address.query:
+            raise ConfigError(f"{self.key}.url: expected kafka://host:port,host:port; the topic goes in the key name")
+        if address.user and not self.sasl:
+            raise ConfigError(f'{self.key}.sasl: a login needs its mechanism, as in {{ mechanism = "SCRAM-SHA-512" }}')
+        return ",".join(f"{f'[{host}]' if ':' in host else host}:{port or PORT}" for host, port in address.hosts)
