@@ -8,8 +8,18 @@ from collections import deque
 from collections.abc import Sequence
 
 from bridge.contracts import SKIPPED, WINDOW, Delivery, Destination, Outcome, Report, Retry, Unavailable
+from bridge.secrets import redact
 
 AHEAD = 0.05  # seconds of work that each consumer may have waiting; more would starve other instances
+
+
+class _Turn(threading.local):
+    """What a consumer's thread knows of the batch in its hands."""
+
+    generation: int | None = None
+    recalls = 0
+    answered: list[Delivery]
+    returned = 0
 
 
 class Pool(Destination):
@@ -22,6 +32,8 @@ class Pool(Destination):
         self._changed = threading.Condition()
         self._generation = 0  # threads of an earlier `open` end when they see it move
         self._halted = False
+        self._recalls = 0
+        self._turn = _Turn()
         self._pace = 1.0  # seconds a message, smoothed
 
     @abstractmethod
@@ -40,15 +52,33 @@ class Pool(Destination):
             self._changed.notify(len(deliveries))
 
     def report(self, deliveries: Sequence[Delivery], outcome: Outcome) -> None:
+        if self._turn.generation is not None:
+            if self._turn.generation != self._generation:
+                return  # given up by `close`, and perhaps submitted again since
+            self._turn.answered += deliveries
         if isinstance(outcome, Unavailable):
             self._halted = True  # until the worker has seen it, so that nothing overtakes these
         self._report(deliveries, outcome)
+
+    def give_back(self, deliveries: Sequence[Delivery], *, halt: bool = False) -> None:
+        """For `deliver`: these have not started, so any consumer may have them. `halt` if an Unavailable follows."""
+        turn = self._turn
+        turn.returned += len(deliveries)
+        with self._changed:
+            if (turn.generation, turn.recalls) == (self._generation, self._recalls):
+                turn.answered += deliveries
+                self._halted |= halt
+                self._waiting.extendleft(reversed(deliveries))
+                self._changed.notify(len(deliveries))
+                return
+        self.report(deliveries, SKIPPED)
 
     def recall(self) -> None:
         with self._changed:
             skipped = list(self._waiting)
             self._waiting.clear()
             self._halted = False
+            self._recalls += 1
         if skipped:
             self._report(skipped, SKIPPED)
 
@@ -71,16 +101,22 @@ class Pool(Destination):
         return batch
 
     def _consume(self, consumer: int, generation: int) -> None:
+        turn = self._turn
+        turn.generation = generation
         while True:
+            batch: list[Delivery] = []  # an idle thread holds no bodies
+            turn.answered, turn.returned = [], 0
             with self._changed:
                 self._changed.wait_for(lambda: generation != self._generation or (self._waiting and not self._halted))
                 if generation != self._generation:
                     return
-                batch = self.next_batch()
+                batch, turn.recalls = self.next_batch(), self._recalls
             started = time.perf_counter()
             try:
                 self.deliver(batch, consumer)
             except Exception as error:  # a fault of ours must not lose the thread, or leave the batch unanswered
-                self.report(batch, Retry(f"{type(error).__name__}: {error}", detail=traceback.format_exc()))
-            pace = max((time.perf_counter() - started) / len(batch), 1e-6)
+                answered = set(turn.answered)
+                fault = Retry(redact(f"{type(error).__name__}: {error}"), detail=redact(traceback.format_exc()))
+                self.report([delivery for delivery in batch if delivery not in answered], fault)
+            pace = max((time.perf_counter() - started) / max(1, len(batch) - turn.returned), 1e-6)
             self._pace = (self._pace * pace) ** 0.5

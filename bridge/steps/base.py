@@ -1,0 +1,56 @@
+"""The two kinds of step: those that only compute, and those that wait for something."""
+
+from abc import abstractmethod
+from decimal import Decimal
+from typing import Any
+
+from bridge.contracts import Destination, Reject
+from bridge.expressions import write_json
+from bridge.message import MAX_BODY, Message, validate
+from bridge.tasks.base import Action
+
+
+class Step(Action):
+    """Never changes the message that it is given."""
+
+
+class Edit(Step):
+    """Quick enough to run on whichever thread has the message."""
+
+    @abstractmethod
+    def apply(self, message: Message) -> Message | None:
+        """None drops the message. Raises Reject."""
+
+
+class SlowStep(Step):
+    @abstractmethod
+    def stage(self, consumers: int) -> Destination:
+        """Does no I/O. The stage replaces `Delivery.message` and then reports DELIVERED; any thread may submit."""
+
+
+def with_body(message: Message, content: Any) -> Message:
+    try:
+        body = write_json(content)
+    except (ValueError, RecursionError) as error:
+        raise Reject(f"the new body cannot be written as JSON: {error}") from None
+    if len(body) > MAX_BODY:
+        raise Reject(f"the new body has {len(body):,} bytes; the limit is {MAX_BODY >> 20} MiB")
+    return message.replace(body=body, content_type="application/json", content_encoding=None, is_text=True)
+
+
+def with_parameters(message: Message, added: dict[str, Any]) -> Message:
+    try:
+        parameters = message.parameters | _plain(added)
+        validate(Message(parameters=parameters))
+    except (ValueError, RecursionError) as error:
+        raise Reject(str(error)) from None
+    return message.replace(parameters=parameters)
+
+
+def _plain(value: Any) -> Any:
+    """A copy that shares nothing with the config, and in which a number is a Decimal and no subclass of it."""
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return Decimal(value) if isinstance(value, Decimal) else value

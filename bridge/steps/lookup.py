@@ -1,0 +1,127 @@
+"""The lookup step: fetches a record from another system, or makes the message wait until it is there."""
+
+import re
+from abc import abstractmethod
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PlainValidator, ValidationInfo, field_validator, model_validator
+
+from bridge import secrets
+from bridge.contracts import Delivery, Destination, Done, Reject, Retry, Setback
+from bridge.expressions import TEXT_SCHEMA, ExpressionField, Scope, json_body
+from bridge.message import Message
+from bridge.pool import Pool
+from bridge.settings import Size, folder_of
+from bridge.steps.base import SlowStep, with_body, with_parameters
+from bridge.tasks.http import HttpService, http_url
+from bridge.tasks.http_url import HttpUrl
+
+_SQL = re.compile(r"\s*(sqlite|postgres(ql)?(\+psycopg)?)://")
+_HTTP_ONLY = ("headers", "tls", "retry_on", "reject_on")
+
+
+def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
+    """`query` tells which kind it is, since the whole URL may be a secret that cannot be read yet."""
+    has_query, is_sql = bool(info.data.get("query")), _SQL.match(str(value))
+    if is_sql and not has_query:
+        raise ValueError("a lookup in a database needs a query")
+    if not has_query:
+        return http_url(value, info)
+    if not (is_sql or secrets.REFERENCE.match(str(value))):
+        raise ValueError("a lookup with a query needs a postgresql:// or sqlite:/// URL")
+    return secrets.Url(value, folder_of(info), f"{(info.context or {}).get('key', '')}.lookup")
+
+
+class Lookup(HttpService, SlowStep):
+    """Fetches a record by HTTP GET or by SQL."""
+
+    query: str | None = Field(None, description="For a database: a SELECT of one row, with :name for each value")
+    lookup: Annotated[secrets.Secret, PlainValidator(_url), TEXT_SCHEMA] = Field(
+        description="An HTTP URL, whose path and query may hold {JMESPath}, or the URL of a database"
+    )
+    values: dict[str, ExpressionField] = Field({}, description="JMESPath for each :name in the query")
+    into: str | None = Field(None, description="Where the record goes: body, body.NAME or parameters.NAME")
+    require: ExpressionField | None = Field(None, description="JMESPath that must be true once the record is in place")
+    max_size: Size = Field(2**20, description="A larger record makes the message a dead letter")
+
+    @field_validator("into")
+    @classmethod
+    def _is_a_place(cls, into: str) -> str:
+        if not re.fullmatch(r"body(\.[\w$@-]+)*|parameters\.[\w$@.-]+", into):
+            raise ValueError('expected "body", "body.NAME" or "parameters.NAME"')
+        return into
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.require and not self.into:
+            raise ValueError("require looks at the message with the record in it, so it needs into")
+        if not self.query:
+            if self.values:
+                raise ValueError("values are for a query; a URL takes them as {JMESPath}")
+            return self
+        from bridge.steps.lookup_sql import bound_names
+
+        if misplaced := [name for name in _HTTP_ONLY if name in self.model_fields_set]:
+            raise ValueError(f"{misplaced[0]} is for a lookup by HTTP")
+        wanted = bound_names(self.query)
+        for name in sorted(wanted ^ {*self.values}):
+            if name in wanted:
+                raise ValueError(
+                    f'the query has :{name}, so it needs values = {{ {name} = "body.{name}" }} or the like'
+                )
+            raise ValueError(f"values has {name}, but the query has no :{name} (write a cast as CAST(:{name} AS type))")
+        return self
+
+    def stage(self, consumers: int) -> Destination:
+        if isinstance(self.lookup, HttpUrl):
+            from bridge.steps.lookup_http import HttpLookup
+
+            return HttpLookup(self, consumers)
+        from bridge.steps.lookup_sql import SqlLookup
+
+        return SqlLookup(self, consumers)
+
+
+class LookupPool(Pool):
+    def __init__(self, step: Lookup, consumers: int) -> None:
+        super().__init__(consumers)
+        self.step = step
+        self._part, _, self._place = (step.into or "").partition(".")
+
+    @abstractmethod
+    def fetch(self, message: Message, scope: Scope) -> Any:
+        """The record as a JSON value. Raises Setback."""
+
+    def patience(self) -> float:
+        return self.step.timeout + 30
+
+    def too_large(self) -> Reject:
+        return Reject(f"the record from {self.step.lookup} is over max_size, {self.step.max_size:,} bytes")
+
+    def deliver(self, batch: list[Delivery], consumer: int) -> None:
+        try:
+            batch[0].message = self._enriched(batch[0].message)
+        except Setback as setback:
+            return self.report(batch, setback)
+        self.report(batch, Done.DELIVERED)
+
+    def _enriched(self, message: Message) -> Message:
+        in_body = self._part == "body" and self._place
+        # Read first: a body that can never take the record should not wait days for it.
+        scope = {"body": json_body(message)} if in_body else {}
+        if in_body and not isinstance(scope["body"], dict):
+            raise Reject(f"the body is not a JSON object, so it has no {self.step.into}")
+        record = self.fetch(message, scope)
+        if in_body:
+            *parents, name = self._place.split(".")
+            table = scope["body"]
+            for parent in parents:
+                if not isinstance(table := table.setdefault(parent, {}), dict):
+                    raise Reject(f"{parent} is not a JSON object, so there is no {self.step.into}")
+            table[name] = record
+            message = with_body(message, scope["body"])
+        elif self._part:
+            message = with_parameters(message, {self._place: record}) if self._place else with_body(message, record)
+        if self.step.require and not self.step.require.holds(message):
+            raise Retry(f"not there yet: {self.step.require} is not true")
+        return message

@@ -1,0 +1,110 @@
+"""A lookup by the user's own SQL query, read-only and with bound values."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+
+from bridge.contracts import ConfigError, Down, Reject, Report, Retry, Setback, Unavailable
+from bridge.expressions import Scope, as_text, read_json, write_json
+from bridge.message import Message
+from bridge.secrets import Url
+from bridge.steps.lookup import LookupPool
+from bridge.store.database import SCHEMES, create_engine, sqlite_path
+from bridge.tasks.base import one_line
+
+MAX_CONNECTIONS = 16
+
+
+def bound_names(query: str) -> set[str]:
+    return set(sa.text(query).compile().params)
+
+
+class SqlLookup(LookupPool):
+    _engine: sa.Engine | None = None
+
+    def open(self, report: Report) -> None:
+        url = self.step.lookup
+        assert isinstance(url, Url) and self.step.query
+        try:
+            if url.scheme not in SCHEMES:
+                raise Down(f"{url.key}: a lookup with a query needs a postgresql:// or sqlite:/// URL")
+            self._is_sqlite = url.scheme == "sqlite"
+            if self._is_sqlite and not sqlite_path(url).is_file():  # connecting would make an empty one
+                raise Down(f"{url.key}: {sqlite_path(url)} does not exist")
+            self._engine = create_engine(url, pool_size=min(self.consumers, MAX_CONNECTIONS), max_overflow=0)
+            with self._connect():
+                pass
+        except ConfigError as error:
+            raise Down(str(error)) from None
+        self._query = sa.text(self.step.query)
+        super().open(report)
+
+    def close(self) -> None:
+        super().close()
+        if self._engine:
+            self._engine.dispose()
+
+    @contextmanager
+    def _connect(self) -> Iterator[sa.Connection]:
+        assert self._engine
+        timeout = self.step.timeout
+        connected = False
+        try:
+            with self._engine.connect() as connection:
+                driver: Any = connection.connection.driver_connection
+                if self._is_sqlite:
+                    deadline = time.monotonic() + timeout
+                    driver.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+                    connection.exec_driver_sql("PRAGMA query_only = ON")
+                else:
+                    driver.read_only, driver.patience = True, timeout + 5
+                    connection.exec_driver_sql(
+                        f"SET LOCAL statement_timeout = {min(int(timeout * 1000) + 1, 2**31 - 1)}"
+                    )
+                connected = True
+                yield connection
+        except sa.exc.SQLAlchemyError as error:
+            raise self._setback(error, connected) from None
+
+    def _setback(self, error: sa.exc.SQLAlchemyError, connected: bool) -> Setback:
+        url = self.step.lookup
+        cause = one_line(str(getattr(error, "orig", None) or error).partition("\n")[0])
+        if isinstance(error, sa.exc.DataError):
+            return Reject(f"{url} refused a value: {cause}")
+        if not connected or getattr(error, "connection_invalidated", False):
+            return Down(f"{url.key}: {url}: {cause}")
+        # A missing table or a slow plan is no message's fault; if others pass, the engine blames this one.
+        return Unavailable(f"{self.step.key}.query: {'timed out' if cause == 'interrupted' else cause}")
+
+    def _bound(self, value: Any) -> Any:
+        if isinstance(value, dict | list):
+            return as_text(value)
+        if self._is_sqlite and (isinstance(value, Decimal) or (isinstance(value, int) and abs(value) >= 2**63)):
+            return str(value)  # SQLite has no such numbers; a numeric column converts the text
+        return Decimal(value) if isinstance(value, Decimal) else value
+
+    def fetch(self, message: Message, scope: Scope) -> Any:
+        step = self.step
+        bound = {name: self._bound(pick.required(message, scope)) for name, pick in step.values.items()}
+        try:
+            # Streamed, so that a query that matches a whole table does not bring it into memory.
+            with (
+                self._connect() as connection,
+                connection.execute(self._query, bound, execution_options={"yield_per": 2}) as result,
+            ):
+                rows = result.mappings().fetchmany(2)
+        except UnicodeError:
+            raise Reject("a value for the query is not valid text") from None
+        if not rows:
+            raise Retry(f"not there yet: no row in {step.lookup}")
+        if len(rows) > 1:
+            raise Reject(f"more than one row in {step.lookup}; add ORDER BY and LIMIT 1 to choose")
+        # As a float does, a numeric NaN becomes null.
+        row = {k: None if isinstance(v, Decimal) and not v.is_finite() else v for k, v in rows[0].items()}
+        if len(record := write_json(row)) > step.max_size:
+            raise self.too_large()
+        return read_json(record)

@@ -1,0 +1,92 @@
+"""What the settings of all tasks and steps share."""
+
+import re
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, PlainValidator, PrivateAttr, ValidationInfo, WithJsonSchema
+
+from bridge import secrets
+from bridge.contracts import Destination
+from bridge.settings import Duration, Settings, folder_of
+
+MAX_REASON = 500
+_SENSITIVE = re.compile(r"auth|token|key|secret|pass|cookie|credential|signature", re.I)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Action(Settings):
+    """Knows where the config has it, for errors and for relative paths."""
+
+    runs_code: ClassVar[bool] = False  # the user's own, which may crash or hang
+
+    _key: str = PrivateAttr("")
+    _folder: Path = PrivateAttr(Path())
+
+    def model_post_init(self, context: Any) -> None:
+        self._key = (context or {}).get("key", "task")
+        self._folder = Path((context or {}).get("folder", ".")).absolute()
+
+    @property
+    def key(self) -> str:
+        return self._key
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    def faults(self) -> list[str]:
+        """What `check` can find without a connection. Each starts with its config key."""
+        return []
+
+
+class Task(Action):
+    @abstractmethod
+    def destination(self, consumers: int) -> Destination:
+        """Does no I/O."""
+
+
+@dataclass(frozen=True)
+class NamedValue(secrets.Secret):
+    """A header or a variable. Written out, it is a secret only if its name suggests one: "en" must stay in the logs."""
+
+    name: str = field(default="", compare=False)
+
+    def reveal(self) -> str:
+        if secrets.REFERENCE.search(self.template):
+            return super().reveal()
+        if _SENSITIVE.search(self.name):
+            secrets.conceal(self.template.rpartition(" ")[2])  # without its "Bearer"
+        return self.template
+
+
+def _named_values(table: Any, info: ValidationInfo) -> dict[str, NamedValue]:
+    if not (isinstance(table, dict) and all(isinstance(value, str) for value in table.values())):
+        raise ValueError('expected a table such as { NAME = "text" }, with each value in quotes')
+    key = f"{(info.context or {}).get('key', '')}.{info.field_name}"
+    return {name: NamedValue(value, folder_of(info), f"{key}.{name}", name) for name, value in table.items()}
+
+
+def _above_zero(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError('a timeout must be above zero; write "1d" for a very long one')
+    return seconds
+
+
+Timeout = Annotated[Duration, AfterValidator(_above_zero)]
+NamedValues = Annotated[
+    dict[str, NamedValue],
+    PlainValidator(_named_values),
+    WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}}),
+]
+
+
+def presentable(text: str) -> str:
+    """Foreign text made fit for a log or the store: no secrets, and no control characters but tab and newline."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], secrets.redact(text.replace("\r\n", "\n")))
+
+
+def one_line(text: str) -> str:
+    return " ".join(presentable(text).split())[:MAX_REASON]

@@ -1,0 +1,149 @@
+"""The program of a worker process: calls one Python function on batches of messages. It imports as little as it can.
+
+Before each message it takes one byte from a pipe of tokens. The daemon can empty that pipe at any moment, which stops
+the batch and tells exactly how many messages have started, even if this process is dead or stuck by then.
+"""
+
+import faulthandler
+import inspect
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from bridge.contracts import Reject, Setback, Unavailable
+from bridge.message import Message, to_json, validate
+
+LENGTH = struct.Struct("!Q")
+MAX_DETAIL = 16_000
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def frame(content: Any) -> bytes:
+    data = pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(data)) + data
+
+
+def _described(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    name = type(error).__name__
+    return (text if isinstance(error, Setback) else text and f"{name}: {text}")[:MAX_DETAIL] or name
+
+
+def _failure(error: BaseException) -> tuple[str, str, float | None, str]:
+    """In plain types, since the daemon cannot import the user's."""
+    kinds = ((Reject, "reject"), (Unavailable, "unavailable"), (MemoryError, "memory"))
+    kind = next((name for base, name in kinds if isinstance(error, base)), "retry")
+    own = vars(error) if isinstance(error, Setback) else {}
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    detail = own.get("detail") or "".join(traceback.format_exception(type(error), error, frames))
+    after = own.get("after")
+    return kind, _described(error), float(after) if isinstance(after, int | float) else None, str(detail)[-MAX_DETAIL:]
+
+
+def _stepped(result: Any) -> tuple[dict[str, Any], bytes | None]:
+    try:
+        if isinstance(result, Message):
+            result.__post_init__()  # a body assigned as text
+        validate(result)
+        return to_json(result.replace(body=b"")), result.body and bytes(result.body)
+    except ValueError as error:
+        raise Reject(f"the step must return the message to pass on: {error}", detail=str(error)) from None
+
+
+def _load(target: str) -> Callable[[Message], Any]:
+    function: Callable[[Message], Any] = resolve_name(target)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("it has a yield, so calling it would run nothing")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        raise TypeError("it must be a function that takes one argument, the message") from None
+    except ValueError:
+        pass  # written in C, and does not say
+    return function
+
+
+def _load_fault(error: BaseException, folder: str) -> str:
+    own = [step for step in traceback.extract_tb(error.__traceback__)[1:] if step.name == "<module>"]
+    if own:
+        return f"{_described(error)} ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})"
+    return _described(error) + (f" (looked in {folder} first)" if isinstance(error, ModuleNotFoundError) else "")
+
+
+@cache
+def _event_loop() -> Any:
+    """One for the life of the process, so that clients made on it can be kept."""
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
+def _outlast_stop_signals() -> None:
+    """A service manager may signal every process. Unlike SIG_IGN, a handler does not pass on to other programs."""
+
+    def handle_with(handler: Any) -> None:
+        for number in _STOPS:
+            signal.signal(number, handler)
+
+    handle_with(lambda number, stack: None)
+    os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
+
+
+def serve(channel: socket.socket, tokens: int, function: Callable[[Message], Any], is_step: bool) -> None:
+    """Answers (index, kind, ...) for each failure and each result of a step, and None at the end of a batch."""
+    incoming = channel.makefile("rb")
+    while header := incoming.read(LENGTH.size):
+        for index, message in enumerate(pickle.loads(incoming.read(*LENGTH.unpack(header)))):
+            try:
+                os.read(tokens, 1)
+            except BlockingIOError:
+                break
+            try:
+                result = function(message)
+                if result is not None and inspect.isawaitable(result):
+                    result = _event_loop().run_until_complete(result)
+                if is_step:
+                    channel.sendall(frame((index, "message", *_stepped(result))))
+            except BaseException as error:
+                failure = _failure(error)
+                channel.sendall(frame((index, *failure)))
+                if failure[0] in ("unavailable", "memory"):
+                    break
+        sys.stdout.flush()
+        channel.sendall(frame(None))
+
+
+def main(target: str, role: str, channel_fd: str, tokens_fd: str) -> None:
+    _outlast_stop_signals()
+    faulthandler.enable()
+    channel, tokens = socket.socket(fileno=int(channel_fd)), int(tokens_fd)
+    channel.setblocking(True)
+    for descriptor in (channel.fileno(), tokens):
+        os.set_inheritable(descriptor, False)
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    del sys.argv[1:]
+    sys.path.insert(0, folder := os.getcwd())
+    try:
+        function = _load(target)
+    except BaseException as error:
+        return channel.sendall(frame(_load_fault(error, folder)))
+    try:
+        channel.sendall(frame(None))
+        serve(channel, tokens, function, role == "step")
+    except ConnectionError:
+        pass  # the daemon has hung up
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

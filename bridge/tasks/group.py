@@ -1,0 +1,67 @@
+"""Child processes that cannot outlive the daemon."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+# Only the daemon holds the other end of its input, so `read` returns when the daemon dies, in whatever way.
+_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0", "queue-bridge-guard"]
+_SYSTEMD = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "LISTEN_FDS", "LISTEN_PID")
+
+
+def environment() -> dict[str, str]:
+    """The daemon's, without the means to speak to systemd in its name."""
+    return {name: value for name, value in os.environ.items() if name not in _SYSTEMD}
+
+
+def ending(status: int) -> str:
+    """How a process ended, to follow its name in a sentence."""
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"was killed by {name}" + (" (out of memory?)" if status == -signal.SIGKILL else "")
+
+
+class Group:
+    """A process group for one child at a time, and all that it starts.
+
+    Being apart from the daemon's, it misses a Ctrl-C, so work in flight can finish. Any thread may `close` it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._guard: subprocess.Popen[bytes] | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def spawn(self, arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+        """Raises OSError."""
+        with self._lock:
+            if self._closed:
+                raise OSError("the rule has stopped")
+            if self._guard is None or self._guard.poll() is not None:
+                self.kill()
+                self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0, env={})
+            self._child = subprocess.Popen(arguments, process_group=self._guard.pid, **options)
+            return self._child
+
+    def kill(self) -> None:
+        with self._lock:
+            guard, child, self._guard, self._child = self._guard, self._child, None, None
+            if guard:
+                with suppress(OSError):
+                    os.killpg(guard.pid, signal.SIGKILL)
+                guard.communicate()
+            if child:
+                child.kill()  # it may have left the group
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(1)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self.kill()

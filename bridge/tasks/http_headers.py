@@ -1,0 +1,165 @@
+"""A message as HTTP headers and back, for the http task and the intake. docs/tasks.md states the format."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from bridge import values
+from bridge.message import Message, field_from_json, field_to_json, validate
+from bridge.transports.envelope import CHUNK, is_plain
+
+PARAMETER = "Bridge-Param-"
+PARAMETERS = "Bridge-Parameters"
+META = "Bridge-Meta"
+MAX_SHOWN = 50  # servers commonly refuse a request with over 100 headers
+
+FIELDS = {
+    "content_type": "Content-Type",
+    "content_encoding": "Content-Encoding",
+    "id": "Bridge-Id",
+    "correlation_id": "Bridge-Correlation-Id",
+    "reply_to": "Bridge-Reply-To",
+    "type": "Bridge-Type",
+    "group": "Bridge-Group",
+    "group_seq": "Bridge-Group-Seq",
+    "priority": "Bridge-Priority",
+    "timestamp": "Bridge-Timestamp",
+    "expires_at": "Bridge-Expires-At",
+}
+_ORIGIN_QUEUE, _ORIGIN_ID, _ATTEMPT = "Bridge-Original-Queue-Name", "Bridge-Original-Unique-Id", "Bridge-Attempt"
+_ONLY_SENT = {header.lower() for header in (_ORIGIN_QUEUE, _ORIGIN_ID, _ATTEMPT)}
+_IN_META = {*FIELDS, "is_text", "hops", "origin", "failure", "extras"}
+_SHOWABLE = re.compile(r"[A-Za-z0-9_.-]{1,100}")
+_UNHARMED = re.compile(r"[a-z0-9-]+")  # HTTP forgets case, and proxies drop names with other characters
+_TEXTUAL = re.compile(r"text/|[^;]*[/+](json|xml)\s*(;|$)", re.I)
+_ascii_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def _fits(text: str) -> bool:
+    return is_plain(text) and text == text.strip() and text[:3] != "@@@"  # urllib3 reads @@@SKIP_HEADER@@@ as an order
+
+
+def content_headers(message: Message) -> dict[str, str]:
+    """Only those that describe the body."""
+    headers = {"Content-Type": "text/plain; charset=utf-8" if message.is_text else "application/octet-stream"}
+    for name in ("content_type", "content_encoding"):
+        if (text := getattr(message, name)) and _fits(text):
+            headers[FIELDS[name]] = text
+    return headers
+
+
+def to_headers(message: Message) -> dict[str, str]:
+    """Printable ASCII throughout. What a plain header would not give back exactly is in one of the two JSON headers."""
+    headers = content_headers(message)
+    meta: dict[str, Any] = {"is_text": message.is_text, "hops": message.hops}
+    for name, header in FIELDS.items():
+        value = getattr(message, name)
+        text = None if value is None else values.to_text(value)[0]
+        if text and _fits(text):
+            headers[header] = text
+        if headers.get(header) != text:
+            meta[name] = field_to_json(value)
+    for name in ("origin", "failure", "extras"):
+        if value := getattr(message, name):
+            meta[name] = field_to_json(value)
+    if message.body is None:
+        meta["body"] = None
+    headers[_ATTEMPT] = str(message.attempt)
+    if origin := message.origin:
+        for header, text in ((_ORIGIN_QUEUE, origin.queue), (_ORIGIN_ID, origin.id)):
+            if text and _fits(text):
+                headers[header] = text
+
+    exact, shown = {}, 0
+    uses = Counter(name.lower() for name in message.parameters)
+    for name, value in message.parameters.items():
+        text = values.to_text(value)[0]
+        if shown < MAX_SHOWN and uses[name.lower()] == 1 and _SHOWABLE.fullmatch(name) and text and _fits(text):
+            headers[PARAMETER + name] = text
+            shown += 1
+            if isinstance(value, str) and _UNHARMED.fullmatch(name):
+                continue
+        exact[name] = value
+    if exact:
+        headers |= _in_parts(PARAMETERS, values.tag(exact))
+    return headers | _in_parts(META, meta)
+
+
+def _in_parts(header: str, table: Any) -> dict[str, str]:
+    text = _ascii_json(table)
+    if len(text) > CHUNK:  # a space at the edge of a part would be trimmed
+        text = text.replace(" ", r"\u0020").replace("@", r"\u0040")
+    return {f"{header}-{at // CHUNK}" if at else header: text[at : at + CHUNK] for at in range(0, len(text), CHUNK)}
+
+
+def _take_table(found: dict[str, tuple[str, str]], header: str) -> dict[str, Any]:
+    parts: list[str] = []
+    while part := found.pop(f"{header}-{len(parts)}".lower() if parts else header.lower(), None):
+        parts.append(part[1])
+    try:
+        table = json.loads("".join(parts)) if parts else {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{header} is not JSON: {error}") from None
+    if not isinstance(table, dict):
+        raise ValueError(f'{header} must be a JSON object, such as {{"name": 1}}')
+    return table
+
+
+def _ours(headers: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
+    """By lower-case name: the name as given, and the value."""
+    found = {}
+    for name, text in headers:
+        lower = name.lower()
+        if lower in ("content-type", "content-encoding") or (lower.startswith("bridge-") and lower not in _ONLY_SENT):
+            if lower in found:
+                raise ValueError(f"the header {name:.100} is given twice")
+            with suppress(UnicodeError):  # servers read headers as Latin-1, but curl sends UTF-8
+                text = text.encode("latin-1").decode()
+            found[lower] = name, text.strip(" \t")
+    return found
+
+
+def _field(name: str, text: str) -> Any:
+    try:
+        return field_from_json(name, int(text) if name in ("priority", "group_seq") else text)
+    except ValueError:
+        kind = "a whole number" if name in ("priority", "group_seq") else "a time such as 2026-01-31T12:00:00Z"
+        raise ValueError(f"{FIELDS[name]} must be {kind}") from None
+
+
+def from_headers(headers: Mapping[str, str] | Iterable[tuple[str, str]], body: bytes) -> Message:
+    """Reads Content-Type, Content-Encoding and Bridge-* only. Raises ValueError, with one line for the sender."""
+    found = _ours(headers.items() if hasattr(headers, "items") else headers)
+    message = Message(body)
+    for name, header in FIELDS.items():
+        if given := found.pop(header.lower(), None):
+            setattr(message, name, _field(name, given[1]))
+    meta, tagged = _take_table(found, META), _take_table(found, PARAMETERS)
+    try:
+        exact = values.untag(tagged)
+        if not (isinstance(exact, dict) and all(isinstance(name, str) for name in exact)):
+            raise ValueError(f"{PARAMETERS} must be a JSON object of names and values")
+        for name, value in meta.items():
+            if name == "body" and value is None and not body:
+                message.body = None
+            elif name in _IN_META:
+                setattr(message, name, field_from_json(name, value))
+            else:
+                raise ValueError(f"{META} cannot set {name!r:.60}")
+    except RecursionError:
+        raise ValueError("a JSON header is nested too deeply") from None
+    if "is_text" not in meta and _TEXTUAL.match(message.content_type or "") and not message.content_encoding:
+        message.is_text = body.isascii() or values.is_unicode(body.decode(errors="surrogateescape"))
+
+    replaced = {name.lower() for name in exact}
+    for lower, (name, text) in found.items():
+        if not lower.startswith(PARAMETER.lower()) or lower == PARAMETER.lower():
+            raise ValueError(f"unknown header {name:.100}; a parameter is sent as {PARAMETER}NAME")
+        if (parameter := lower[len(PARAMETER) :]) not in replaced:
+            message.parameters[parameter] = text
+    message.parameters.update(exact)
+    validate(message)
+    return message

@@ -1,0 +1,111 @@
+"""URLs that hold both secrets and values from a message. The server is fixed before any message is seen."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import quote, unquote, urlsplit
+
+from bridge import secrets
+from bridge.contracts import ConfigError, Reject
+from bridge.expressions import Scope, Template
+from bridge.message import Message
+
+_AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
+_EXPECTED = "expected http:// or https://, a host and a path; a login with @, / or # must be percent-encoded"
+
+
+def with_references(text: str) -> Template:
+    """The template, with each ${...} left in its fixed text instead of being read as a hole."""
+    return Template(secrets.REFERENCE.sub(lambda found: found[0].replace("{", "{{").replace("}", "}}"), text))
+
+
+@dataclass(repr=False)
+class Target:
+    """A URL with its secrets filled in."""
+
+    secure: bool
+    host: str
+    port: int
+    login: str | None  # user:password
+    template: Template  # of the path and query
+
+    def path(self, message: Message, scope: Scope) -> str:
+        """Raises Reject."""
+        template = self.template
+        path = template.texts[0]
+        for hole, value, after in zip(template.holes, template.fill(message, scope), template.texts[1:], strict=True):
+            # Some servers decode %2F before they resolve dots.
+            if "?" not in path and (not value.strip("/\\") or {".", ".."} & {*re.split(r"[/\\;]", value)}):
+                raise Reject(f"{hole} is {value!r:.60}, which would change the path of the URL")
+            try:
+                path += quote(value, safe="", errors="surrogateescape") + after
+            except UnicodeError:
+                raise Reject(f"{hole} is not valid text") from None
+        return path
+
+
+@dataclass(frozen=True)
+class HttpUrl(secrets.Secret):
+    def _split(self) -> tuple[str, str]:
+        """As written: up to the end of the host, and the rest."""
+        masked = secrets.REFERENCE.sub(lambda reference: "x" * len(reference[0]), self.template)
+        server = re.match(r"(?:[^/?]*://)?[^/?]*", masked)
+        assert server
+        return self.template[: server.end()], self.template[server.end() :]
+
+    def check(self) -> None:
+        """Raises ValueError for what is wrong whatever the secrets are."""
+        server, _ = self._split()
+        if not with_references(server).is_fixed:
+            raise ValueError("a value from the message may go in the path or the query, but not in the host")
+        with_references(self.template)
+        if not secrets.REFERENCE.search(server):
+            self._target(server, Template(""))
+
+    def reveal(self) -> str:
+        self.target()
+        return str(self)
+
+    def target(self) -> Target:
+        """Raises ConfigError."""
+        server, rest = self._split()
+        template, in_query = with_references(rest), False
+        url = secrets.Url(server, self.folder, self.key).reveal()
+        for index, text in enumerate(template.texts):
+            before, mark, after = ("", "", text) if in_query else text.partition("?")
+            template.texts[index] = self._fill(before, "/") + mark + self._fill(after, "")
+            in_query = in_query or bool(mark)
+        try:
+            return self._target(url, template)
+        except ValueError as error:
+            raise ConfigError(f"{self.key}: {error}") from None
+
+    def _fill(self, text: str, safe: str) -> str:
+        def fill(reference: re.Match[str]) -> str:
+            return quote(secrets.conceal(self._look_up(reference)), safe)
+
+        return quote(secrets.REFERENCE.sub(fill, text), _AS_WRITTEN)
+
+    @staticmethod
+    def _target(url: str, template: Template) -> Target:
+        try:
+            parts = urlsplit(url)
+            port, host = parts.port, (parts.hostname or "").encode("idna").decode()
+        except ValueError:
+            raise ValueError(_EXPECTED) from None
+        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%-]+", host) or parts.fragment:
+            raise ValueError(_EXPECTED)
+        # A reference that stands for the server may bring a path along, and a webhook's path is its password.
+        start = quote(parts.path + (parts.query and f"?{parts.query}"), _AS_WRITTEN)
+        if len(start) > 20:
+            secrets.conceal(start)
+        path = (start.rstrip("/") if template.texts[0].startswith("/") else start) + template.texts[0]
+        template.texts[0] = path if path.startswith("/") else f"/{path}"
+        login = None
+        if parts.username is not None:
+            login = f"{unquote(parts.username)}:{secrets.conceal(unquote(parts.password or ''))}"
+        secure = parts.scheme == "https"
+        return Target(secure, host, port or (443 if secure else 80), login, template)
+
+    def __str__(self) -> str:
+        """The server as written. A path or a query may hold a token."""
+        return re.sub(r"://.*@", "://", self._split()[0], flags=re.S)

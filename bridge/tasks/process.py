@@ -1,0 +1,128 @@
+"""The daemon's end of one worker process. child.py is the other end, and explains the tokens."""
+
+import os
+import pickle
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bridge.contracts import Down
+from bridge.message import Message
+from bridge.tasks import child
+from bridge.tasks.base import one_line
+from bridge.tasks.group import Group, ending, environment
+
+LOAD_WITHIN = 25.0  # seconds for the imports, inside the 30 that `open` has
+
+
+class Process:
+    """One consumer's thread drives it. `hang_up` and `close` may come from another."""
+
+    def __init__(self, target: str, folder: Path, key: str, *, is_step: bool) -> None:
+        """Starts it without waiting. Raises Down."""
+        self.loaded = False
+        self.ended = False
+        self.in_use = threading.RLock()  # keeps `close` off descriptors that are being read
+        self._label = f"{key}: cannot load {target}"
+        self._received = bytearray()
+        self._group = Group()
+        self._channel, far_end = socket.socketpair()
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        self._tokens_out, self._tokens_in = os.fdopen(reader, "rb", 0), os.fdopen(writer, "wb", 0)
+        self._poll = select.poll()
+        self._poll.register(self._channel, select.POLLIN)
+        self._channel.settimeout(LOAD_WITHIN)
+        shared = (far_end.fileno(), reader)
+        try:
+            self._child = self._group.spawn(
+                [sys.executable, "-P", child.__file__, target, "step" if is_step else "task", *map(str, shared)],
+                cwd=folder,
+                env=environment(),
+                pass_fds=shared,
+                stdin=subprocess.DEVNULL,
+                stdout=2 if is_step else None,  # a step's prints must not mix with the results of `try`
+            )
+        except OSError as error:
+            self.close()
+            raise Down(f"{self._label}: {error}") from None
+        finally:
+            far_end.close()
+
+    def await_loading(self) -> None:
+        """Raises Down."""
+        deadline = time.monotonic() + LOAD_WITHIN
+        while not (answers := self.receive(deadline)):
+            if self.ended:
+                raise Down(f"{self._label}: the process {self.ending()} while importing it")
+            if time.monotonic() >= deadline:
+                raise Down(f"{self._label}: importing it took over {LOAD_WITHIN:g} s")
+        if answers[0] is not None:
+            raise Down(f"{self._label}: {one_line(answers[0])}")
+        self.loaded = True
+
+    def send(self, messages: list[Message]) -> None:
+        data = child.frame(messages)
+        self._tokens_in.write(bytes(len(messages)))
+        try:
+            self._channel.sendall(data)
+        except OSError:
+            self.ended = True
+
+    def withdraw(self, count: int) -> int:
+        """Keeps up to `count` messages at the end of the batch from starting, and tells how many that was."""
+        return len(self._tokens_out.read(count) or b"")
+
+    def receive(self, deadline: float) -> list[Any]:
+        """All the answers there are, after a short wait for the first."""
+        wait = min(max(0.0, deadline - time.monotonic()), 0.25)
+        while self._poll.poll(wait * 1000):
+            try:
+                data = self._channel.recv(2**16)
+            except OSError:
+                data = b""
+            if not data:
+                self.ended = True
+                break
+            self._received += data
+            wait = 0
+        if wait and not self.is_alive():  # something that it forked may hold the channel open
+            self.ended = True
+            return self.receive(0)
+        answers, received, size = [], self._received, child.LENGTH.size
+        while len(received) >= size and len(received) >= (end := size + child.LENGTH.unpack_from(received)[0]):
+            answers.append(pickle.loads(received[size:end]))
+            del received[:end]
+        return answers
+
+    def is_alive(self) -> bool:
+        return self._child.poll() is None
+
+    def ending(self) -> str:
+        """How it ended; sees to it that it has."""
+        self.wait(time.monotonic() + 1)
+        status = self._child.poll()
+        self._group.kill()
+        return "stopped answering" if status is None else ending(status)
+
+    def hang_up(self) -> None:
+        """An idle process then leaves in good order, flushing its files."""
+        with suppress(OSError, ValueError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+            self._tokens_out.read(4096)
+
+    def wait(self, deadline: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(max(0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        self._group.close()
+        with self.in_use:
+            for file in (self._channel, self._tokens_in, self._tokens_out):
+                file.close()

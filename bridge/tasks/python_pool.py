@@ -1,0 +1,158 @@
+"""Feeds worker processes in batches, and pins a crash or a timeout on the message that was running."""
+
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from bridge.contracts import Crash, Delivery, Done, Down, Reject, Report, Retry, Setback, Unavailable, Unknown
+from bridge.message import Message, from_json
+from bridge.pool import AHEAD, Pool
+from bridge.tasks.base import one_line, presentable
+from bridge.tasks.process import LOAD_WITHIN, Process
+
+if TYPE_CHECKING:
+    from bridge.tasks.python import PythonFunction
+
+BATCH = 500  # its tokens fit any pipe
+BATCH_BYTES = 2**20
+MAX_AFTER = 3650 * 86400.0
+_SETBACKS: dict[str, type[Setback]] = {"retry": Retry, "reject": Reject, "unavailable": Unavailable}
+
+
+class PythonPool(Pool):
+    """One process for each consumer. As a step, it puts what the function returned into `Delivery.message`."""
+
+    def __init__(self, function: "PythonFunction", consumers: int, *, is_step: bool = False) -> None:
+        super().__init__(consumers, BATCH)
+        self._target, self._folder, self._key = function.python, function.folder, f"{function.key}.python"
+        self._timeout = function.timeout
+        self._is_step = is_step
+        self._processes: dict[int, Process] = {}
+        self._starting = threading.Lock()
+
+    def open(self, report: Report) -> None:
+        try:
+            self._processes[0] = self._start()
+            self._processes[0].await_loading()  # the others load meanwhile, once it is known that they can
+            for consumer in range(1, self.consumers):
+                self._processes[consumer] = self._start()
+        except BaseException:
+            self.close()
+            raise
+        super().open(report)
+
+    def _start(self) -> Process:
+        return Process(self._target, self._folder, self._key, is_step=self._is_step)
+
+    def close(self) -> None:
+        with self._starting:
+            super().close()
+            processes, self._processes = list(self._processes.values()), {}
+        for process in processes:
+            process.hang_up()
+        deadline = time.monotonic() + 1
+        for process in processes:
+            process.wait(deadline)
+            process.close()
+
+    def patience(self) -> float:
+        return self._timeout + LOAD_WITHIN + 5
+
+    def next_batch(self) -> list[Delivery]:
+        self._batch = max(1, min(BATCH, int(AHEAD / 2 / self._pace)))  # so that little needs withdrawing
+        batch = super().next_batch()
+        size = 0
+        for count, delivery in enumerate(batch):
+            size += delivery.size
+            if count and size > BATCH_BYTES:
+                self._waiting.extendleft(reversed(batch[count:]))
+                return batch[:count]
+        return batch
+
+    def deliver(self, batch: list[Delivery], consumer: int) -> None:
+        process = None
+        try:
+            with self._starting:
+                if self._turn.generation != self._generation:
+                    return
+                process = self._processes[consumer]
+                if not process.is_alive():
+                    process.close()
+                    process = self._processes[consumer] = self._start()
+            with process.in_use:
+                if not process.loaded:
+                    process.await_loading()
+                self._run(process, batch)
+        except Exception as error:
+            if process:
+                process.close()  # it may be in the middle of this batch
+            if not isinstance(error, Down):
+                raise
+            self.report(batch, error)
+
+    def _run(self, process: Process, batch: list[Delivery]) -> None:
+        process.send([delivery.message for delivery in batch])
+        failures: dict[int, Setback] = {}
+        finished = self._listen(process, batch, failures, time.monotonic() + AHEAD)
+        first, end = 0, len(batch)  # what is still this consumer's
+        if not (finished or process.ended):
+            # It is slow: leave it only the message that it is on, and settle those before that.
+            end -= process.withdraw(end - 1)
+            deadline = time.monotonic() + self._timeout
+            finished = self._listen(process, batch, failures, 0)
+            first = end - 1
+            self._settle(batch, failures, 0, first, batch[end:])
+            finished = finished or self._listen(process, batch, failures, deadline)
+
+        crash = None
+        if not finished:
+            cause = f"its process {process.ending()}" if process.ended else f"timed out after {self._timeout:g} s"
+            crash = Crash(f"{self._target}: {cause}")
+        started = end - process.withdraw(end)
+        if crash or isinstance(failures.get(started - 1), Crash):
+            process.close()
+        if crash and started == 0:  # it died reading the batch, perhaps of the size of this message
+            failures[0], started = Unknown(f"{self._key}: {crash} before it began"), 1
+        elif crash:
+            failures.setdefault(started - 1, crash)
+        self._settle(batch, failures, first, started, batch[started:end])
+
+    def _listen(self, process: Process, batch: list[Delivery], failures: dict[int, Setback], deadline: float) -> bool:
+        """Takes in answers until the deadline. True once the batch has ended in good order."""
+        while True:
+            for answer in process.receive(deadline):
+                if answer is None:
+                    return True
+                index, kind, *content = answer
+                if kind == "message":
+                    batch[index].message = _returned(batch[index].message, *content)
+                else:
+                    failures[index] = self._setback(kind, *content)
+            if process.ended or time.monotonic() >= deadline:
+                return False
+
+    def _setback(self, kind: str, reason: str, after: Any, detail: str) -> Setback:
+        if kind == "memory":
+            return Crash(f"{self._target}: ran out of memory", detail=presentable(detail))
+        after = None if after is None else min(max(0.0, after), MAX_AFTER)
+        return _SETBACKS[kind](one_line(reason), after=after, detail=presentable(detail))
+
+    def _settle(
+        self, batch: list[Delivery], failures: dict[int, Setback], first: int, end: int, unstarted: list[Delivery]
+    ) -> None:
+        """Reports batch[first:end] in order. The unstarted go back before that, so that a recall finds them."""
+        if unstarted:
+            self.give_back(unstarted, halt=any(isinstance(failure, Unavailable) for failure in failures.values()))
+        for index in [index for index in failures if first <= index < end]:
+            if first < index:
+                self.report(batch[first:index], Done.DELIVERED)
+            self.report([batch[index]], failures[index])
+            first = index + 1
+        if first < end:
+            self.report(batch[first:end], Done.DELIVERED)
+
+
+def _returned(given: Message, form: Any, body: bytes | None) -> Message:
+    """A step may build a new message, but that is still the same journey."""
+    message = from_json(form)
+    return message.replace(body=body, origin=message.origin or given.origin, hops=given.hops, attempt=given.attempt)
