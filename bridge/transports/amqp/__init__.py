@@ -11,8 +11,6 @@ from bridge.message import Message
 from bridge.settings import Duration, Size, Text, Tls
 from bridge.transports.queue import Queue
 
-LOCK_SUFFIX = ".bridge-lock"
-
 
 class AmqpQueue(Queue):
     tls: Tls | None = Field(None, description="Certificates for an amqps:// url")
@@ -29,9 +27,9 @@ class AmqpQueue(Queue):
         20,
         ge=-1,
         description="The limit that the broker has for this quorum queue, or -1 for none; "
-        "a message that is about to exceed it becomes a dead letter before the broker can discard it",
+        "a message that has used up three quarters of it becomes a dead letter before the broker can discard it",
     )
-    heartbeat: Duration = Field(10.0, description="A silent connection is given up after two to three times this")
+    heartbeat: Duration = Field(10.0, description="Silence for 5 s longer than this can end a connection")
     confirm_timeout: Duration = Field(60.0, description="How long to wait for the broker's next confirmation")
     max_message_size: Size = Field(
         16 * 2**20, description="The broker's limit on a body; a larger message becomes a dead letter"

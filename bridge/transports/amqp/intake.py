@@ -2,12 +2,14 @@
 
 import os
 import tempfile
+import time
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
-from bridge.contracts import WINDOW, WINDOW_BYTES
+from bridge.contracts import WINDOW, WINDOW_BYTES, Down
 from bridge.transports.amqp import AmqpQueue, wire
 from bridge.transports.amqp.link import Channel
 from bridge.transports.amqp.queues import ignore
@@ -16,6 +18,8 @@ from bridge.transports.prefix import Prefix
 INBOX_BYTES = 2 * WINDOW_BYTES  # beyond this, what the broker has already sent waits in a temporary file
 GROWTH = 16
 ACK_DELAY = 0.05
+BURST = 16
+COMMIT_TIME = 0.25
 
 
 class Intake(Channel):
@@ -41,6 +45,7 @@ class Intake(Channel):
         self._last_tag = 0
         self._unacked: Prefix[int] = Prefix()
         self._acks: list[int] = []
+        self._ack_times: deque[float] = deque(maxlen=BURST)
         self._consumer = ""
         self._consumer_after = 0  # tags above this are the current consumer's
         self._consumer_has = 0
@@ -84,10 +89,23 @@ class Intake(Channel):
         self.link.call(add)
 
     def close(self) -> None:
-        self.link.call(self._send_acks)
+        with suppress(Down):
+            self.wait(self._finish_acks, 1)
         super().close()
         if self._file and not self.link.call(self._file.close):
             self._file.close()
+
+    def _finish_acks(self, reply: Callable[[Any], None]) -> None:
+        """A channel saves up acknowledgements while a quorum queue has 32 to commit, and drops them when it closes.
+
+        AMQP has no way to ask, so after a burst the queue gets a moment.
+        """
+        self._switching = True
+        self._send_acks()
+        if len(self._ack_times) == BURST and time.monotonic() - self._ack_times[0] < COMMIT_TIME and not self.fault:
+            self.raw.basic_qos(callback=lambda _: self.link.loop.call_later(COMMIT_TIME, lambda: reply(None)))
+        else:
+            reply(None)
 
     def on_fault(self) -> None:
         self._wake()
@@ -179,4 +197,5 @@ class Intake(Channel):
             self.raw.basic_ack(tags[run - 1], multiple=True)  # not `reach`, which may be acknowledged already
         for tag in tags[run:]:
             self.raw.basic_ack(tag)
+        self._ack_times += [time.monotonic()] * (len(tags) - run + bool(run))
         self._consumer_has -= len(tags) - bisect(tags, self._consumer_after)

@@ -22,7 +22,7 @@ from bridge.transports.shared import Shared
 CHANNELS = 100  # queues on one connection
 CONNECT_TIMEOUT = 15.0  # for all hosts together
 REPLY_TIMEOUT = 10.0
-CLOSE_TIMEOUT = 2.0
+CLOSE_TIMEOUT = 1.5
 
 logging.getLogger("pika").setLevel(logging.CRITICAL + 1)  # it logs tracebacks for what we report in one line
 
@@ -42,6 +42,8 @@ def _cause(error: Any) -> str:
         return f"the server's certificate is not trusted: {error.verify_message}"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed: {(error.reason or str(error)).lower().replace('_', ' ')}"
+    if isinstance(error, exceptions.FrameTooLargeError):
+        return "the answer is not AMQP; is this the port for amqps://?"
     if isinstance(error, exceptions.AMQPHeartbeatTimeout):
         return "no heartbeat from the broker"
     if isinstance(error, TimeoutError) or "Timeout" in type(error).__name__:
@@ -253,7 +255,7 @@ class Channel:
         if raw is None or raw.is_closed or raw.is_closing:
             return False
         del self.link.connection.receivers[raw.channel_number]
-        raw.close()
+        wire.close(raw)
         return True
 
     def fail(self, cause: str, code: int = 0) -> None:

@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from bridge.contracts import WINDOW, Delivery, Reject, Source
-from bridge.transports.amqp import LOCK_SUFFIX, AmqpQueue, wire
+from bridge.transports.amqp import AmqpQueue
 from bridge.transports.amqp.intake import Intake
 from bridge.transports.amqp.link import Refused
 from bridge.transports.amqp.mapping import decode
 from bridge.transports.amqp.queues import ensure_exchange, ensure_queue, ignore
 
+LOCK_SUFFIX = ".bridge-lock"
 STANDBY_POLL = 0.5
 _CHANNEL_SPAN = 2**48
 
@@ -62,15 +62,16 @@ class AmqpSource(Source):
                 worst = max(worst, deliveries)
                 error = error or self._last_chance(deliveries)
             taken.append(Delivery(message, base + tag, len(content[1]) + len(content[2]), None, error))
-        if taken:
+        if taken and not self._exclusive:  # handing back only some of the redelivered would put them behind the rest
             limit = self._queue.delivery_limit
             self._wary = max(1, limit // 4) <= worst <= limit
         self.want(self._wanted)
         return taken
 
     def _last_chance(self, deliveries: int) -> Reject | None:
+        """Well before the last delivery, since a message also uses one up by being prefetched and never taken."""
         limit = self._queue.delivery_limit
-        if not limit - 1 <= deliveries <= limit:
+        if not limit * 3 // 4 <= deliveries <= limit:
             return None
         return Reject(
             f"{self._queue.key}: delivered {deliveries} times without being finished; "
@@ -98,13 +99,12 @@ class AmqpSource(Source):
         name = self._queue.name.encode()[: 255 - len(LOCK_SUFFIX)].decode(errors="ignore") + LOCK_SUFFIX
         try:
             intake.ask("queue_declare", name, exclusive=True, auto_delete=True, arguments={"x-queue-type": "classic"})
-            tag = intake.ask("basic_consume", name, ignore, exclusive=True).consumer_tag
+            intake.ask("basic_consume", name, ignore, exclusive=True)
         except Refused as refusal:
             if refusal.code not in (404, 405) and "exclusive use" not in str(refusal):
                 raise
             intake.reopen()
             return False
-        intake.link.call(partial(wire.keep_until_closed, intake.raw, tag))
         return True
 
     def want(self, count: int) -> None:

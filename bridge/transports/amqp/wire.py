@@ -115,9 +115,10 @@ class Connection(SelectConnection):
         return []
 
 
-def keep_until_closed(channel: Channel, consumer_tag: str) -> None:
-    """pika cancels every consumer before it closes a channel; this one is to end only with the channel."""
-    channel._consumers.pop(consumer_tag, None)
+def close(channel: Channel) -> None:
+    """Without first cancelling the consumers, on which a quorum queue requeues later messages ahead of earlier ones."""
+    channel._consumers.clear()
+    channel.close()
 
 
 def get(channel: Channel, queue: str) -> None:
