@@ -15,14 +15,14 @@ from bridge.settings import Size, folder_of
 from bridge.steps.base import SlowStep, with_body, with_parameters
 from bridge.tasks.http import HttpService, http_url
 from bridge.tasks.http_url import HttpUrl
+from bridge.transports import SQL_SCHEMES
 
-_SQL = re.compile(r"\s*(sqlite|postgres(ql)?(\+psycopg)?)://")
 _HTTP_ONLY = ("headers", "tls", "retry_on", "reject_on")
 
 
 def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
     """`query` tells which kind it is, since the whole URL may be a secret that cannot be read yet."""
-    has_query, is_sql = bool(info.data.get("query")), _SQL.match(str(value))
+    has_query, is_sql = bool(info.data.get("query")), str(value).partition("://")[0] in SQL_SCHEMES
     if is_sql and not has_query:
         raise ValueError("a lookup in a database needs a query")
     if not has_query:

@@ -13,8 +13,9 @@ from bridge.expressions import Scope, as_text, read_json, write_json
 from bridge.message import Message
 from bridge.secrets import Url
 from bridge.steps.lookup import LookupPool
-from bridge.store.database import SCHEMES, create_engine, sqlite_path
+from bridge.store.database import create_engine, sqlite_path
 from bridge.tasks.base import one_line
+from bridge.transports import SQL_SCHEMES
 
 MAX_CONNECTIONS = 16
 
@@ -30,7 +31,7 @@ class SqlLookup(LookupPool):
         url = self.step.lookup
         assert isinstance(url, Url) and self.step.query
         try:
-            if url.scheme not in SCHEMES:
+            if url.scheme not in SQL_SCHEMES:
                 raise Down(f"{url.key}: a lookup with a query needs a postgresql:// or sqlite:/// URL")
             self._is_sqlite = url.scheme == "sqlite"
             if self._is_sqlite and not sqlite_path(url).is_file():  # connecting would make an empty one

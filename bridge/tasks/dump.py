@@ -33,10 +33,6 @@ class DumpTask(Task):
         return "dump"
 
 
-def _escaped(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def _shown(value: Any) -> str:
     return "none" if value is None else json.dumps(field_to_json(value), ensure_ascii=False)
 
@@ -52,7 +48,7 @@ def _body(message: Message) -> str:
     return f"{summary}, {'starts' if len(start) > START else 'is'} {_shown(start[:START])}"
 
 
-def describe(message: Message) -> str:
+def describe(message: Message, heading: str = "message") -> str:
     origin = message.origin
     pairs = [
         ("OriginalQueueName", origin and origin.queue),
@@ -63,13 +59,13 @@ def describe(message: Message) -> str:
         *message.extras.items(),
     ]
     lines = [
-        "message",
+        heading,
         *(f"  {name}={_shown(value)}" for name, value in pairs),
         f"  parameters: {len(message.parameters)}",
         *(f"    {name}={_shown(value)}" for name, value in message.parameters.items()),
         f"  body: {_body(message)}",
     ]
-    return "\n".join(map(_escaped, lines))
+    return "\n".join(map(values.printable, lines))
 
 
 class DumpPool(Pool):

@@ -139,7 +139,7 @@ class Client:
         limit: int,
         deadline: float,
     ) -> Response:
-        link, answer, reusable = connection.sock, None, False
+        link, answer, in_time, reusable = connection.sock, None, False, False
         with self._lock:
             self._deadlines[link] = deadline
         try:
@@ -148,6 +148,7 @@ class Client:
             with suppress(ConnectionError, ssl.SSLEOFError):  # it may have answered, 413 say, without reading it all
                 connection.request(method, path, body, headers, preload_content=False)
             answer = connection.getresponse()
+            in_time = time.monotonic() < deadline  # headers that were cut off look complete
             content = answer.read(limit + 1)
             if time.monotonic() >= deadline:
                 raise TimeoutError
@@ -157,7 +158,7 @@ class Client:
             return Response(answer.status, answer.headers, content)
         except _BROKEN as error:
             cause = TimeoutError(f"timed out after {self._timeout:g} s") if time.monotonic() >= deadline else error
-            if answer is None:
+            if answer is None or not in_time:
                 raise cause from None
             return Response(answer.status, answer.headers, b"", _cause(cause))
         finally:

@@ -1,0 +1,1 @@
+from tests.tasks.conftest import service  # noqa: F401
