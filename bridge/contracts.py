@@ -89,6 +89,7 @@ class Delivery(msgspec.Struct, eq=False):
     original: Message | None = None  # set by steps before they replace `message`
     alone: bool = False  # suspected of a crash, so never batched with others
     fingerprint: bytes | None = None
+    content: bytes | None = None  # a digest, where the producer chose the fingerprint and must not reuse it
     feed: int = 0  # the worker's own notes: which of its sources, in what order and when
     ticket: int = 0
     taken_at: float = 0.0

@@ -27,6 +27,11 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or len(text.encode(errors="ignore").decode()) == len(text)
 
 
+def printable(text: str) -> str:
+    """The text with control characters spelt out, so that it cannot steer a terminal or forge a log line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def tag(value: Any) -> Any:
     """The value in JSON's own types; what JSON lacks becomes {"$kind": ...}."""
     if isinstance(value, dict):

@@ -16,7 +16,6 @@ from bridge.secrets import Url, redact
 from bridge.store import schema
 from bridge.store.signals import Signals
 
-SCHEMES = ("sqlite", "postgresql", "postgres", "postgresql+psycopg")
 PATIENCE = 20  # seconds that a statement may wait for a lock or an answer
 
 

@@ -75,6 +75,6 @@ def connect_to_store(url: Url, patience: float, session: str) -> psycopg.Connect
 def copy(connection: psycopg.Connection[Any], table: sa.TableClause, names: Sequence[str], rows: Sequence[Any]) -> None:
     statement = f"COPY {table.name} ({','.join(names)}) FROM STDIN (FORMAT BINARY)"
     with connection.cursor() as cursor, cursor.copy(statement.encode()) as stream:
-        stream.set_types([_COPY_TYPES[type(table.c[name].type)] for name in names])  # type: ignore[index]
+        stream.set_types([_COPY_TYPES[type(table.c[name].type)] for name in names])
         for row in rows:
             stream.write_row(row)

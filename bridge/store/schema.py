@@ -101,6 +101,18 @@ class among(FunctionElement[bool]):
     inherit_cache = True
 
 
+class one_of(FunctionElement[bool]):
+    """one_of(column, subquery). Given IN, PostgreSQL may run a locking subquery again, and take more than its LIMIT."""
+
+    inherit_cache = True
+
+
+@compiles(one_of)
+def _compile_one_of(element: one_of, compiler: Any, **options: Any) -> str:
+    column, select = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} IN {select}" if compiler.dialect.name == "sqlite" else f"{column} = ANY (ARRAY{select})"
+
+
 @compiles(_Now)
 def _compile_now(element: _Now, compiler: Any, **options: Any) -> str:
     return CLOCK[compiler.dialect.name]

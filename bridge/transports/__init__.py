@@ -5,11 +5,12 @@ from pkgutil import resolve_name
 from bridge.transports.queue import Queue
 
 ENTRY_POINTS = "queue_bridge.transports"
+SQL_SCHEMES = ("sqlite", "postgresql", "postgres", "postgresql+psycopg")
 BUILT_IN = {
     **dict.fromkeys(("stomp", "stomp+ssl"), "bridge.transports.stomp:StompQueue"),
     **dict.fromkeys(("amqp", "amqps"), "bridge.transports.amqp:AmqpQueue"),
     "kafka": "bridge.transports.kafka:KafkaQueue",
-    **dict.fromkeys(("sqlite", "postgresql", "postgres", "postgresql+psycopg"), "bridge.transports.database:SqlQueue"),
+    **dict.fromkeys(SQL_SCHEMES, "bridge.transports.database:SqlQueue"),
 }
 
 

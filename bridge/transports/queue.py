@@ -18,6 +18,7 @@ class Queue(Settings):
     """
 
     shows_group: ClassVar[bool] = False  # do foreign producers' groups reach `Message.group`?
+    tells_backlog: ClassVar[bool] = False  # is `probe` worth asking for it?
 
     url: Url = Field(description="The server, with its login; several hosts are joined by commas")
     name: Text = Field("", description="The queue's name on the server; default: its key in the config")

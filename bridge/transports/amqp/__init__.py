@@ -13,6 +13,8 @@ from bridge.transports.queue import Queue
 
 
 class AmqpQueue(Queue):
+    tells_backlog = True
+
     tls: Tls | None = Field(None, description="Certificates for an amqps:// url")
     exchange: Text = Field("", description="Publish to this exchange; a source binds its queue to it")
     exchange_type: Text = Field("", description="Create a missing exchange with this type: direct, topic, fanout...")

@@ -28,6 +28,7 @@ class KafkaQueue(Queue):
     """A topic, read through a consumer group."""
 
     shows_group: ClassVar[bool] = True
+    tells_backlog: ClassVar[bool] = True
 
     consumer_group: Text | None = Field(
         None, min_length=1, description="The group that keeps the reading position; default: queue-bridge.TOPIC"

@@ -1,0 +1,125 @@
+"""Claims rows under a lease, and settles them only while the claim still stands."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from bridge.store import rows
+from bridge.store.enqueue import FAILED
+from bridge.store.schema import among, id_list, in_queue, in_state, instances, is_ready, messages, now, one_of
+
+m = messages
+QUEUE = bindparam("lane", type_=sa.Text)
+TOKEN = bindparam("token", type_=sa.Text)
+IDS = bindparam("ids", type_=sa.Text)
+
+
+class Claimed(NamedTuple):
+    """The columns of a claimed row that follow `rows.content`."""
+
+    id: int
+    created_at: int
+    crashes: int
+    attempts: int
+    fingerprint: bytes | None
+    rule: str | None
+    error: str | None
+    failed_at: int | None
+    history: str | None
+
+
+def size_of(table: sa.FromClause) -> sa.ColumnElement[int]:
+    return sa.func.coalesce(sa.func.length(table.c.body), 0) + sa.func.coalesce(sa.func.length(table.c.parameters), 0)
+
+
+def claiming(chosen: sa.ColumnElement[bool]) -> sa.Update:
+    lease_stands = sa.exists().where(instances.c.id == TOKEN, instances.c.ended.is_(None))
+    update = sa.update(m).where(chosen, m.c.claim.is_(None), lease_stands).values(claim=TOKEN)
+    return update.returning(*rows.content(), *(m.c[name] for name in Claimed._fields))
+
+
+def is_fit(table: sa.FromClause) -> sa.ColumnElement[bool]:
+    """Not expired, and not a suspect unless the claimer can run one now."""
+    return sa.and_(
+        table.c.created_at > now - bindparam("max_age", type_=sa.BigInteger),
+        table.c.crashes <= bindparam("max_crashes", type_=sa.Integer),
+    )
+
+
+@cache
+def _claim_oldest(dead: bool) -> sa.Update:
+    row = m.alias("candidate")
+    free = sa.and_(in_state("dead", row), row.c.claim.is_(None)) if dead else sa.and_(is_ready(row), is_fit(row))
+    oldest = (
+        sa.select(row.c.id, size_of(row).label("size"))
+        .where(in_queue(row.c.queue, QUEUE), free, row.c.id > bindparam("after", type_=sa.BigInteger))
+        .order_by(row.c.queue, row.c.id)
+        .limit(bindparam("count", type_=sa.Integer))
+        .with_for_update(skip_locked=True)
+        .subquery()
+    )
+    before = sa.func.sum(oldest.c.size).over(order_by=oldest.c.id) - oldest.c.size
+    summed = sa.select(oldest.c.id, before.label("before")).subquery()
+    fitting = sa.select(summed.c.id).where(summed.c.before < bindparam("size", type_=sa.BigInteger))
+    return claiming(one_of(m.c.id, fitting.scalar_subquery()))
+
+
+class Wanted(NamedTuple):
+    """The bound values of a claim."""
+
+    lane: str
+    token: str
+    count: int  # type: ignore[assignment]
+    size: int
+    max_age: int
+    max_crashes: int
+    after: int = 0
+
+
+def claim_oldest(connection: sa.Connection, wanted: Wanted, *, dead: bool = False) -> list[Any]:
+    return in_order(connection.execute(_claim_oldest(dead), wanted._asdict()).all())
+
+
+def in_order(claimed: Iterable[Any]) -> list[Any]:
+    return sorted(claimed, key=lambda row: row[7])  # RETURNING promises no order
+
+
+_MINE = sa.and_(among(m.c.id, IDS), m.c.claim == TOKEN)
+_FINISH = sa.delete(m).where(_MINE)
+_RELEASE = sa.update(m).where(_MINE).values(claim=None)
+_RELEASE_OTHERS = sa.update(m).where(m.c.queue == QUEUE, m.c.claim == TOKEN, ~among(m.c.id, IDS)).values(claim=None)
+_FAIL = sa.update(m).where(m.c.id == bindparam("row"), m.c.claim == TOKEN).values(claim=None, **FAILED)
+
+
+def finish(connection: sa.Connection, token: str, ids: Iterable[int]) -> None:
+    connection.execute(_FINISH, {"token": token, "ids": id_list(ids)})
+
+
+def release(connection: sa.Connection, token: str, ids: Iterable[int]) -> None:
+    connection.execute(_RELEASE, {"token": token, "ids": id_list(ids)})
+
+
+def release_others(connection: sa.Connection, token: str, queue: str, kept: Iterable[int], *, dead: bool) -> int:
+    """Hands back this instance's claims on the queue, including any whose answer never arrived."""
+    statement = _RELEASE_OTHERS.where(m.c.state == "dead" if dead else m.c.state != "dead")
+    return connection.execute(statement, {"token": token, "lane": queue, "ids": id_list(kept)}).rowcount
+
+
+def fail(connection: sa.Connection, token: str, failed: Sequence[tuple[int, dict[str, Any]]]) -> None:
+    """Turns claimed rows into retries or dead letters, each by the values from `Verdict.columns`."""
+    if failed:
+        connection.execute(_FAIL, [{"row": row, "token": token, **columns} for row, columns in failed])
+
+
+def has_work(connection: sa.Connection, queue: str, *, dead: bool, soon: float, ordered: bool) -> bool:
+    """Is a row in work anywhere, or due within `soon` seconds? In order, a ready row may be blocked: claim to know."""
+    here = m.c.queue == queue
+    if dead:
+        return bool(connection.scalar(sa.select(sa.exists().where(here, in_state("dead")))))
+    kinds = [m.c.claim.is_not(None) & (m.c.state != "dead"), m.c.due_at <= now + int(soon * 1000)]
+    if not ordered:
+        kinds.append(is_ready())
+    return bool(connection.scalar(sa.select(sa.or_(*(sa.exists().where(here, kind) for kind in kinds)))))

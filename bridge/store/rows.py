@@ -1,0 +1,133 @@
+"""A message as the columns of a row, and back."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from bridge import values
+from bridge.contracts import Reject
+from bridge.message import Message, field_from_json, field_to_json
+from bridge.store.schema import messages
+
+# What `encode` gives, in order; `decode` reads the first seven.
+COLUMNS = (
+    *("body", "parameters", "properties", "message_id", "correlation_id", "content_type", "group_key"),
+    *("origin_id", "order_key", "queue"),
+)
+MAX_KEY = 200  # characters; an index entry has a size limit
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Message).decode
+_replace = msgspec.structs.replace
+_TEXT = frozenset({str})
+_BLANK = Message()
+_NO_TABLE: dict[str, Any] = {}
+
+
+def content(table: sa.FromClause = messages) -> list[sa.ColumnElement[Any]]:
+    """The columns for `decode`. In SQLite, a producer may have put text where bytes belong, or the reverse."""
+    return [sa.type_coerce(table.c[name], sa.types.NullType()) for name in COLUMNS[:7]]
+
+
+def storable(text: str) -> str:
+    """The text with what a text column refuses spelt out."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def order_key(group: str) -> str:
+    if len(group) <= MAX_KEY and storable(group) == group:
+        return group
+    return hashlib.sha256(group.encode(errors="surrogatepass")).hexdigest()
+
+
+def encode(queue: str, message: Message, order: str | None = None) -> tuple[Any, ...]:
+    m = message
+    origin_id = m.origin.id if m.origin else None
+    texts = f"{m.id}{m.correlation_id}{m.content_type}{m.group}{origin_id}"
+    parameters = values.dumps(m.parameters)
+    rest = _replace(
+        m, body=b"", parameters=_NO_TABLE, id=None, correlation_id=None, content_type=None, group=None, attempt=1
+    )
+    if texts.isascii() and "\0" not in texts and not m.extras and len(m.group or "") <= MAX_KEY:
+        try:
+            properties = _encode(rest).decode()
+            return (
+                m.body,
+                parameters,
+                properties,
+                m.id,
+                m.correlation_id,
+                m.content_type,
+                m.group,
+                origin_id,
+                order,
+                queue,
+            )
+        except UnicodeEncodeError:
+            pass
+    # A value that its column cannot hold goes among the properties, which win; the column keeps a likeness.
+    shown = []
+    for name in ("id", "correlation_id", "content_type", "group"):
+        value = getattr(m, name)
+        shown.append(value and storable(value)[: MAX_KEY if name == "group" else None])
+        if shown[-1] != value:
+            setattr(rest, name, value)
+    if order is None and rest.group:
+        order = order_key(rest.group)
+    form = {
+        name: field_to_json(value)
+        for name, value in msgspec.structs.asdict(rest).items()
+        if value != getattr(_BLANK, name)
+    }
+    return m.body, parameters, _encode(form).decode(), *shown, origin_id and storable(origin_id), order, queue
+
+
+def decode(row: Sequence[Any]) -> tuple[Message, Reject | None]:
+    """The message, or as much of it as can be read together with the reason."""
+    body, parameters, properties, message_id, correlation_id, content_type, group = row[:7]
+    error = None
+    message = Message()
+    column, text = "properties", properties
+    try:
+        if properties:
+            message = _decode(properties) if '"$' not in properties else _decode_tagged(properties)
+        column, text = "parameters", parameters
+        if parameters and parameters != "{}":
+            table = values.loads(parameters)
+            if type(table) is not dict or not _TEXT.issuperset(map(type, table)):
+                raise ValueError("expected a JSON object")
+            message.parameters = table
+    except (ValueError, TypeError, AttributeError, msgspec.MsgspecError) as cause:
+        error = Reject(f"the row's {column} cannot be read: {cause}")
+        message.parameters = {f"unreadable_{column}": text}
+    if type(body) is bytes or body is None:
+        message.body = body
+    else:
+        message.body, message.is_text = str(body).encode(errors="surrogateescape"), True
+    if message_id is not None and message.id is None:
+        message.id = _text(message_id)
+    if correlation_id is not None and message.correlation_id is None:
+        message.correlation_id = _text(correlation_id)
+    if content_type is not None and message.content_type is None:
+        message.content_type = _text(content_type)
+    if group is not None and message.group is None:
+        message.group = _text(group)
+    return message, error
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+
+
+def _decode_tagged(properties: str) -> Message:
+    return Message(**{name: field_from_json(name, value) for name, value in json.loads(properties).items()})
+
+
+def cause_of(error: str) -> str:
+    """The error without the ids and numbers that make each one unique. Short numbers, such as HTTP statuses, stay."""
+    return re.sub(r"[\w.-]*\d[\w.-]{3,}|\w{3,}\d[\w.-]*|\b\d{1,2}\b", "#", error.partition("\n")[0][:400])[:160]

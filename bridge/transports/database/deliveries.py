@@ -1,0 +1,94 @@
+"""Claimed rows as deliveries, with what their past means for this try."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from bridge.contracts import Delivery, Reject
+from bridge.message import Failure, Message, Origin, from_millis
+from bridge.store import rows
+from bridge.store.claims import Claimed
+from bridge.store.verdict import MAX_CRASHES, read_history
+
+_NO_PAST = Claimed(0, 0, 0, 0, None, None, None, None, None)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Which rows a source reads, and for what kind of rule."""
+
+    queue: str
+    label: str  # for `Origin.queue`
+    dead: bool = False
+    in_store: bool = True
+    in_order: bool = False  # the rule relies on the order of claims
+    runs_code: bool = False  # a message can crash the rule
+    shows_failure: bool = False  # a task is told why the last try failed; a copy stays as it was
+
+
+def past_of(delivery: Delivery) -> Claimed:
+    return Claimed(*delivery.handle[7:]) if isinstance(delivery.handle, sa.Row) else _NO_PAST
+
+
+def last_kind(history: str | None) -> str | None:
+    """How the last try ended."""
+    tries = read_history(history)
+    return str(tries[-1]["kind"]) if tries else None
+
+
+def is_suspect(row: Any) -> bool:
+    """Was it in work when an instance died? A task process that dies is known by its message, and needs no search."""
+    return bool(row[9]) and last_kind(row[15]) != "crashed"
+
+
+def automatic_id(database_id: str, row: int) -> str:
+    return f"{database_id[:8]}-{row}"
+
+
+def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) -> list[Delivery]:
+    deliveries = []
+    for row in claimed:
+        message, error = rows.decode(row)
+        if message.origin is None:
+            if message.id is None:
+                message.id = automatic_id(database_id, row[7])
+            message.origin = Origin(reading.label, message.id, reading.queue)
+        size = len(message.body or b"") + len(row[1] or "")
+        delivery = Delivery(message, row, size, f"{database_id} {row[7]} {row[8]}", error)
+        if row[9] or row[11] or row[15]:
+            _recall_past(delivery, Claimed(*row[7:]), reading)
+        deliveries.append(delivery)
+    return deliveries
+
+
+def failure_of(past: Claimed) -> Failure | None:
+    if past.error is None or past.failed_at is None:
+        return None
+    return Failure(past.rule or "", past.error, past.attempts, from_millis(past.failed_at))
+
+
+def _recall_past(delivery: Delivery, past: Claimed, reading: Reading) -> None:
+    message = delivery.message
+    if reading.dead:
+        message.failure = failure_of(past)
+        _lift_expiry(message)
+        return
+    delivery.fingerprint = past.fingerprint
+    message.attempt = past.attempts + 1
+    if past.attempts and reading.shows_failure and message.failure is None:
+        message.failure = failure_of(past)
+    if past.history and not past.attempts:  # replayed: the operator has overruled both limits
+        message.hops = 0
+        _lift_expiry(message)
+    if past.crashes and reading.runs_code:
+        delivery.alone = True
+        if past.crashes >= MAX_CRASHES:
+            delivery.error = Reject(f"poison: the daemon died {past.crashes} times while it worked on this message")
+
+
+def _lift_expiry(message: Message) -> None:
+    if message.expires_at and message.expires_at.timestamp() <= time.time():
+        message.expires_at = None

@@ -1,0 +1,135 @@
+"""Writes rows, each batch with its receipts in one transaction."""
+
+import time
+from collections.abc import Callable
+from itertools import compress
+from typing import Any
+
+from bridge import values
+from bridge.contracts import SKIPPED, WINDOW, BridgeError, Delivery, Done, Down, Reject, Report, Setback
+from bridge.message import Message
+from bridge.pool import Pool
+from bridge.store import counts, enqueue, progress, rows
+from bridge.store.database import Database
+from bridge.store.verdict import Verdict
+
+Route = Callable[[Message], tuple[list[str], dict[str, str]]]
+
+
+class RowDestination(Pool):
+    """One queue. `keep` is how long receipts last."""
+
+    def __init__(self, database: Database, queue: str, keep: float) -> None:
+        super().__init__(consumers=1, batch=2000)
+        self.database = database
+        self.queue = queue
+        self.keep = keep
+
+    def open(self, report: Report) -> None:
+        with self.database.connect():
+            super().open(report)
+
+    def window(self) -> int:
+        return WINDOW
+
+    def deliver(self, batch: list[Delivery], consumer: int) -> None:
+        try:
+            new = self.write(batch)
+        except (Reject, ValueError, RecursionError) as error:
+            if len(batch) == 1:
+                return self.report(batch, error if isinstance(error, Reject) else Reject(f"cannot be stored: {error}"))
+            # One of them is at fault; halving finds it and lets the others in.
+            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+                self.report(half, SKIPPED) if self._halted else self.deliver(half, consumer)
+        except BridgeError as error:
+            self.report(batch, error if isinstance(error, Setback) else Down(str(error)))
+        else:
+            if all(new):
+                return self.report(batch, Done.DELIVERED)
+            self.report(list(compress(batch, new)), Done.DELIVERED)
+            self.report(list(compress(batch, (not is_new for is_new in new))), Done.DUPLICATE)
+
+    def write(self, batch: list[Delivery]) -> list[bool]:
+        """Tells for each delivery whether it was new here."""
+        encoded = [self.encode(delivery.message) for delivery in batch]
+        keys = [None if d.identity is None else enqueue.receipt_key(self.queue, d.key) for d in batch]
+        with self.database.transaction() as connection:
+            new = enqueue.first_times(connection, keys, self.keep)
+            self._check_resends(connection, batch, keys)
+            queues = self.insert(connection, list(compress(encoded, new)))
+        self.database.signals.send(queues)
+        return new
+
+    def _check_resends(self, connection: Any, batch: list[Delivery], keys: list[bytes | None]) -> None:
+        for delivery, key in zip(batch, keys, strict=True):
+            if key and delivery.content and not enqueue.note_content(connection, key, delivery.content):
+                raise Conflict("this idempotency key was used before, for other content")
+
+    def encode(self, message: Message) -> Any:
+        return rows.encode(self.queue, message)
+
+    def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
+        """Returns the queues that got rows."""
+        enqueue.add(self.database, connection, encoded)
+        return {self.queue}
+
+
+class Conflict(Reject):
+    """Two different messages came with one idempotency key."""
+
+
+class TopicDestination(RowDestination):
+    """A copy for each subscription whose filter matches, all in the same transaction."""
+
+    def __init__(self, database: Database, topic: str, keep: float, route: Route) -> None:
+        super().__init__(database, topic, keep)
+        self.route = route
+
+    def encode(self, message: Message) -> Any:
+        row = rows.encode(self.queue, message)[:-1]
+        matching, failures = self.route(message)
+        # A filter that fails makes a dead letter of its own subscription's copy, and of no other.
+        failed = [((*row, name), Verdict(f"topic:{self.queue}", error).columns()) for name, error in failures.items()]
+        return [(*row, name) for name in matching], failed
+
+    def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
+        copies = [copy for made, _ in encoded for copy in made]
+        enqueue.add(self.database, connection, copies)
+        enqueue.add_failed(connection, (row for _, failed in encoded for row in failed))
+        if unmatched := sum(not (made or failed) for made, failed in encoded):
+            progress.count(connection, {(self.queue, "unmatched"): unmatched})
+        return {copy[-1] for copy in copies}
+
+
+class Stage(RowDestination):
+    """Where a rule's intake puts messages that need the store's order or clocks. Takes none while it holds `limit`."""
+
+    def __init__(
+        self, database: Database, queue: str, keep: float, limit: int, group_by: Callable[[Message], Any] | None
+    ) -> None:
+        super().__init__(database, queue, keep)
+        self.limit = limit
+        self.group_by = group_by
+        self._counted = limit  # so that the first look counts
+        self._added = self._added_at_count = 0
+        self._count_at = 0.0
+
+    def encode(self, message: Message) -> Any:
+        group = self.group_by(message) if self.group_by else None
+        # 7 and "7" are one group, since a hop through STOMP turns one into the other.
+        order = rows.order_key("" if group is None else values.to_text(group)[0]) if self.group_by else None
+        return rows.encode(self.queue, message, order)
+
+    def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
+        self._added += len(encoded)
+        return super().insert(connection, encoded)
+
+    def window(self) -> int:
+        if self._room() <= 0 and (started := time.monotonic()) > self._count_at:
+            self._added_at_count = self._added
+            self._counted = counts.live_up_to(self.database, self.queue, self.limit)
+            self._count_at = started + 20 * (time.monotonic() - started)
+        return max(0, min(WINDOW, self._room()))
+
+    def _room(self) -> int:
+        return self.limit - self._counted - (self._added - self._added_at_count)

@@ -1,0 +1,125 @@
+"""Sources that give a group's next row only once the one before it is settled."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from bridge.contracts import Delivery, Unavailable
+from bridge.store import claims, ordered
+from bridge.store.claims import Wanted
+from bridge.store.verdict import Verdict
+from bridge.transports.database.source import RowSource
+
+FINISH_WITHIN = 0.02  # seconds that a finished row waits to be deleted together with the next ones
+
+
+class _Ordered(RowSource):
+    def _forget(self, ids: Sequence[int]) -> None:
+        super()._forget(ids)
+        self._hinted = True  # those behind them are free now
+
+    def drained(self) -> bool:
+        """Ready rows may stand behind a retry, so only a claim can tell."""
+        with self._asking(), self.database.connect() as connection:
+            if claims.has_work(connection, self.queue, dead=False, soon=self.soon, ordered=True):
+                return False
+        self.rewind()
+        while self._hinted:
+            if claimed := self._next_rows(1, 1):
+                self._release([row[7] for row in claimed])
+                return False
+        return not self.lease.alone.locked()
+
+    def rewind(self) -> None:
+        self._hinted = True
+
+
+class GroupSource(_Ordered):
+    """Many groups at once, one row of each, going round them in turn."""
+
+    _start = ""
+    _found = False
+    _scanned = 0  # groups passed since the last find
+
+    def rewind(self) -> None:
+        self._start, self._hinted = "", True
+
+    def claim(self, wanted: Wanted) -> list[Any]:
+        groups = wanted.count + 64 + min(self._scanned, 5000)  # hurry through long runs of groups that wait
+        from_the_top = not self._start
+        claimed, following = ordered.claim_groups(self.database, wanted, self._start, groups)
+        self._start = following or ""
+        self._scanned = 0 if claimed or following is None else self._scanned + groups
+        # Rest only after a whole round that began after the last find.
+        if from_the_top:
+            self._found = False
+        self._found |= bool(claimed)
+        if (following is not None or self._found) and self._reader:
+            self._reader.wake()
+        return claimed
+
+    def _forget(self, ids: Sequence[int]) -> None:
+        super()._forget(ids)
+        self._found = True
+
+
+class LineSource(_Ordered):
+    """One group. Claims a run of rows, and gives them out one by one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._run: deque[Any] = deque()
+        self._out = False
+        self._finished: list[int] = []
+        self._finish_at = 0.0
+
+    def take(self, count: int, size: int) -> list[Delivery]:
+        if self._finished and time.monotonic() > self._finish_at:
+            self._flush()
+        return super().take(0 if self._out else count, size)
+
+    def _next_rows(self, count: int, size: int) -> list[Any]:
+        if not self._run:
+            self._run.extend(super()._next_rows(count, size))
+        self._out = bool(self._run)
+        return [self._run.popleft()] if self._run else []
+
+    def claim(self, wanted: Wanted) -> list[Any]:
+        return ordered.claim_line(self.database, wanted)
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        self._finished += [delivery.handle[7] for delivery in deliveries]
+        if not self._run or time.monotonic() > self._finish_at:
+            self._flush()
+        self._out = False
+
+    def _flush(self) -> None:
+        if self._finished:
+            self._finish(self._finished)
+        self._finished, self._finish_at = [], time.monotonic() + FINISH_WITHIN
+
+    def fail(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
+        self._flush()
+        super().fail(failed)
+        self._release([])
+
+    def release(self, deliveries: Sequence[Delivery]) -> bool:
+        with suppress(Unavailable):
+            self._flush()
+        return super().release(deliveries)
+
+    def _release(self, ids: Sequence[int]) -> None:
+        """The rest of the run goes back too."""
+        behind = [row[7] for row in self._run]
+        self._run.clear()
+        self._out = False
+        super()._release([*ids, *behind])
+
+    def close(self) -> None:
+        with suppress(Unavailable):
+            self._flush()
+        self._run.clear()
+        self._out, self._finished = False, []
+        super().close()

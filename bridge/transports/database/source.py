@@ -1,0 +1,205 @@
+"""Reads the rows of one queue under the instance's lease: its messages, its retries or its dead letters."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.contracts import BridgeError, Delivery, Down, Source, Unavailable
+from bridge.store import claims, counts, enqueue, rows
+from bridge.store.claims import Wanted
+from bridge.store.lease import Lease
+from bridge.store.signals import Reader
+from bridge.store.verdict import Verdict
+from bridge.transports.database.deliveries import Reading, is_suspect, past_of, to_deliveries
+
+NO_LIMIT = 2**31 - 1
+LOOK_BACK = 20_000  # ids; a row can commit after later ones
+
+
+@dataclass
+class RowSource(Source):
+    """Claims the oldest ready rows, in any number at once. Subclasses claim in order."""
+
+    lease: Lease
+    reading: Reading
+    poll: float = 1.0
+    max_age: float | None = None  # older rows are left for the sweep that expires them
+    soon: float = 0.0  # a row due within this time still counts as work left
+
+    def __post_init__(self) -> None:
+        self.database = self.lease.database
+        self.queue = self.reading.queue
+        self.keeps_failures = self.reading.in_store and not self.reading.dead
+        self._reader: Reader | None = None
+        self._token: str | None = None
+        self._mine: set[int] = set()
+        self._hinted = True
+        self._in_doubt = False  # a statement failed, so the database may hold claims that we never heard of
+        self._suspect: int | None = None
+        self._limit = NO_LIMIT
+        self._after, self._rewind_at = 0, 0.0
+
+    def open(self, wake: Callable[[], None]) -> None:
+        self._token = self.lease.current()
+
+        def hint() -> None:
+            self._hinted = True
+            wake()
+
+        self._hinted, self._rewind_at = True, 0
+        self._reader = Reader(self.queue, self.reading.dead, self.poll, hint)
+        self.database.signals.add(self._reader)
+        self.database.signals.on_due(0)
+
+    def take(self, count: int, size: int) -> list[Delivery]:
+        if self.lease.token != self._token:
+            raise Down(f"{self.database.url.key}: this instance lost its lease, and its claims with it")
+        if self.lease.fault:
+            raise Unavailable(self.lease.fault)
+        if not count or self._suspect is not None:
+            return []
+        return to_deliveries(self._next_rows(count, size), self.reading, self.database.id)
+
+    def _next_rows(self, count: int, size: int) -> list[Any]:
+        if not self._hinted:
+            return []
+        self._hinted = False
+        with self._asking() as token:
+            if self._in_doubt:
+                self._release_all_but(self._mine)
+            max_age = int((self.max_age or NO_LIMIT) * 1000)
+            max_crashes = 0 if self.reading.runs_code and self.lease.alone.locked() else NO_LIMIT
+            claimed = self.claim(Wanted(self.queue, token, min(count, self._limit), size, max_age, max_crashes))
+            self._mine.update(row[7] for row in claimed)
+            self._hinted |= bool(claimed)
+            return self._isolate(claimed) if self.reading.runs_code and claimed else claimed
+
+    def claim(self, wanted: Wanted) -> list[Any]:
+        # Deleted rows linger in PostgreSQL's index until a vacuum, so most claims start close behind the last one.
+        if time.monotonic() > self._rewind_at:
+            self._after, self._rewind_at = 0, time.monotonic() + 1
+        with self.database.write() as connection:
+            claimed = claims.claim_oldest(connection, wanted._replace(after=self._after), dead=self.reading.dead)
+        if claimed and not self.reading.in_order:
+            self._after = claimed[0][7] - LOOK_BACK
+        elif self._after > 0:
+            self._after, self._hinted = 0, True
+        return claimed
+
+    def _isolate(self, claimed: list[Any]) -> list[Any]:
+        """A row that was in work when an instance died runs with no other, so that the next death points at it."""
+        first = next((at for at, row in enumerate(claimed) if is_suspect(row)), None)
+        if first is None:
+            self._limit = min(self._limit * 2, NO_LIMIT)
+            return claimed
+        keep, self._limit = first, 1
+        if first == 0 and self.lease.alone.acquire(blocking=False):
+            keep, self._suspect = 1, claimed[0][7]
+        self._release([row[7] for row in claimed[keep:]])
+        return claimed[:keep]
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        self._finish([delivery.handle[7] for delivery in deliveries])
+
+    def _finish(self, ids: Sequence[int]) -> None:
+        with self._asking() as token, self.database.write() as connection:
+            claims.finish(connection, token, ids)
+        self._forget(ids)
+
+    def release(self, deliveries: Sequence[Delivery]) -> bool:
+        with suppress(Unavailable):  # then they are released with the next claim
+            self._release([delivery.handle[7] for delivery in deliveries])
+        return True
+
+    def _release(self, ids: Sequence[int]) -> None:
+        self._forget(ids)
+        if ids:
+            self._hinted, self._rewind_at = True, 0
+            with self._asking() as token, self.database.write() as connection:
+                claims.release(connection, token, ids)
+
+    def fail(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
+        """Turns rows that this source gave into retries or dead letters, where they are."""
+        changes = [(d.handle[7], verdict.columns(d.key, past_of(d).history)) for d, verdict in failed]
+        with self._asking() as token, self.database.transaction() as connection:
+            claims.fail(connection, token, changes)
+        self._forget([row for row, _ in changes])
+        self._expect(failed)
+
+    def park(self, failed: Sequence[tuple[Delivery, Verdict]], keep: float) -> None:
+        """Stores another source's failed messages here: each once, however often that source delivers it."""
+        keys = [d.identity and enqueue.receipt_key(f"parked {self.queue}", d.key) for d, _ in failed]
+        parked = [
+            (
+                rows.encode(self.queue, d.taken.replace(hops=d.taken.hops - 1)),
+                verdict.columns(d.key, past_of(d).history),
+            )
+            for d, verdict in failed
+        ]
+        with self.database.transaction() as connection:
+            new = enqueue.first_times(connection, [key or None for key in keys], keep)
+            enqueue.add_failed(connection, (row for row, is_new in zip(parked, new, strict=True) if is_new))
+        self._expect(failed)
+
+    def adopt(self, deliveries: Sequence[Delivery]) -> None:
+        """Stores another source's messages here untried, so that they run under a claim."""
+        encoded = [(*rows.encode(self.queue, d.taken.replace(hops=d.taken.hops - 1)), d.key) for d in deliveries]
+        with self.database.transaction() as connection:
+            enqueue.add(self.database, connection, encoded, "fingerprint")
+        self._hinted = True
+
+    def _expect(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
+        waits = {verdict.wait for _, verdict in failed}
+        if None in waits:
+            self.database.signals.send([self.queue], dead=True)
+        if 0 in waits:
+            self._hinted, self._rewind_at = True, 0
+        if later := [wait for wait in waits if wait]:
+            self.database.signals.on_due(min(later))
+
+    def _forget(self, ids: Sequence[int]) -> None:
+        self._mine.difference_update(ids)
+        if self._suspect is not None and self._suspect not in self._mine:
+            self._suspect = None
+            self.lease.alone.release()
+
+    def drained(self) -> bool:
+        with self._asking(), self.database.connect() as connection:
+            busy = claims.has_work(connection, self.queue, dead=self.reading.dead, soon=self.soon, ordered=False)
+        self._hinted |= busy
+        return not busy
+
+    def backlog(self) -> int | None:
+        if self.reading.in_store:
+            return None  # `status` counts those rows itself
+        with self._asking():
+            return counts.of_queue(self.database, self.queue).backlog
+
+    def close(self) -> None:
+        if self._reader:
+            self.database.signals.remove(self._reader)
+            self._reader = None
+        if self._mine or self._in_doubt:
+            self._in_doubt = True
+            self._forget(list(self._mine))
+            if not self.lease.fault:
+                with suppress(BridgeError):  # or the end of the lease frees them
+                    self._release_all_but(set())
+
+    def _release_all_but(self, kept: set[int]) -> None:
+        with self.database.write() as connection:
+            released = claims.release_others(connection, self._token or "", self.queue, kept, dead=self.reading.dead)
+        self._in_doubt, self._rewind_at = False, 0
+        if released:
+            self.database.announce(self.queue)
+
+    @contextmanager
+    def _asking(self) -> Iterator[str]:
+        """Claims outlive a connection, so its loss is no reason for the worker to forget them."""
+        try:
+            yield self._token or ""
+        except BridgeError as error:
+            self._in_doubt = self._hinted = True
+            raise Unavailable(str(error)) from error
