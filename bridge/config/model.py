@@ -1,0 +1,165 @@
+"""The tables of a config file, and what they resolve to."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from bridge import secrets
+from bridge.config.faults import did_you_mean
+from bridge.config.server import Server
+from bridge.config.timing import Cron, Rate, RetryPolicy, Zone
+from bridge.contracts import ConfigError, Reject
+from bridge.expressions import ExpressionField
+from bridge.filters import FilterField
+from bridge.message import Message
+from bridge.settings import Duration, Settings, Url
+from bridge.steps import Step
+from bridge.tasks import Task
+from bridge.transports.database import SqlQueue
+from bridge.transports.queue import Queue
+
+ALERTS = "bridge:alerts"  # the database queue that alerts leave from, and the rule that sends them on
+
+Mode = Annotated[Literal["shared", "exclusive", "failover", "keyed"], BeforeValidator(lambda text: str(text).lower())]
+
+
+class Store(Settings):
+    url: Url = Field(description="sqlite:///FILE or postgresql://...; default: bridge.db beside the config")
+    dedupe_window: Duration = Field(86400.0, gt=0, description="How long a copy's receipt is kept")
+    keep_reports: Duration = Field(7 * 86400.0, gt=0, description="How long reports and cleared alerts are kept")
+    lease: Duration = Field(6.0, ge=1, description="Silence after which others take over an instance's work")
+
+
+class Daemon(Settings):
+    stop_timeout: Duration = Field(20.0, description="How long a stop waits for the work in flight")
+    drain_patience: Duration = Field(15.0, description="How long an outage may last before `run --drain` gives up")
+
+
+class Alerts(Settings):
+    to: str | None = Field(None, description="The queue or topic that gets each alert as a JSON message")
+    outage_after: Duration = Field(60.0, description="How long an outage or a stall lasts before it is an alert")
+    repeat: Duration = Field(900.0, description="The least time between alerts about more of the same")
+
+
+class Subscription(Settings):
+    filter: FilterField | None = Field(None, description="Only messages that match, in JMS selector syntax")
+    overdue_after: Duration | None = Field(None, description="As on a queue")
+    expire_after: Duration | None = Field(None, description="As on a queue")
+    on_expiry: Literal["dead", "delete"] = Field("dead", description="As on a queue")
+
+
+class TopicSettings(Settings):
+    subscriptions: dict[str, Subscription] = Field({}, description="Each is a database queue of that name")
+
+
+class RuleSettings(Settings):
+    """What [defaults] may hold too."""
+
+    consumers: int = Field(1, ge=1, le=1000, strict=True, description="Messages in work at once, on each instance")
+    mode: Mode = Field("shared", description="Who consumes, and in what order")
+    group_by: ExpressionField | None = Field(None, description="For keyed mode: JMESPath that picks a message's group")
+    retry: RetryPolicy = Field(default_factory=RetryPolicy, description="What follows a failure")
+    rate_limit: Rate | None = Field(None, description='The most deliveries over all instances, such as "100/s"')
+    schedule: Cron | None = Field(None, description="Drain at these cron times, and not when messages arrive")
+    timezone: Zone = Field("UTC", description="The time zone of the schedule")
+    loop_delay: Duration = Field(1.0, ge=0.01, description="The pause between drains when nothing wakes the worker")
+    dedupe: Literal["source", "id"] = Field(
+        "source", description='What makes two messages one: their identity at the source, or with "id" the same `id`'
+    )
+    max_staged: int = Field(250_000, ge=1, description="The most messages taken into the store for order or clocks")
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    subscriptions: dict[str, Subscription]
+
+    def route(self, message: Message) -> tuple[list[str], dict[str, str]]:
+        """The subscriptions that get the message, and the error of each whose filter failed on it."""
+        matching, failures = [], {}
+        for name, subscription in self.subscriptions.items():
+            try:
+                if subscription.filter is None or subscription.filter.matches(message):
+                    matching.append(name)
+            except Reject as error:
+                failures[name] = f"the filter of {name} failed: {error}"
+        return matching, failures
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`queue` is the name under which the store keeps its rows. With `dead_of`, it reads other queues' dead letters."""
+
+    name: str
+    key: str
+    settings: RuleSettings
+    queue: str
+    source: Queue | None
+    target: Queue | Topic | Task
+    steps: tuple[Step, ...] = ()
+    dead_of: str | None = None
+    text: str = field(default="", repr=False)  # all that the config says about it, to tell a change on reload
+
+    @property
+    def runs_code(self) -> bool:
+        return any(part.runs_code for part in (*self.steps, self.target) if isinstance(part, Step | Task))
+
+    def secrets(self) -> Iterator[secrets.Secret]:
+        for part in (self.source, self.target, *self.steps):
+            if isinstance(part, Settings):
+                yield from part.secrets()
+
+
+def staged(queue: str) -> str:
+    """Where the store keeps a queue's messages that were taken in for their order or their clocks."""
+    return f"{queue}/staged"
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    store: Store
+    daemon: Daemon
+    alerts: Alerts
+    server: Server
+    queues: dict[str, Queue]
+    topics: dict[str, Topic]
+    rules: dict[str, Rule]
+
+    def in_store(self, queue: Queue | None) -> bool:
+        return isinstance(queue, SqlQueue) and queue.url == self.store.url
+
+    def stored_as(self, name: str) -> str:
+        """The `queue` column of the rows that the store keeps for the queue of this config name."""
+        queue = self.queues.get(name)
+        return queue.name if queue and self.in_store(queue) else name
+
+    def target(self, name: str) -> Queue | Topic:
+        if found := self.queues.get(name) or self.topics.get(name):
+            return found
+        raise ConfigError(
+            f"no queue or topic is named {name!r}{did_you_mean(name, [*self.queues, *self.topics], or_list=True)}"
+        )
+
+    def select(self, patterns: Iterable[str]) -> list[Rule]:
+        """The rules that match any of the globs, or all if there is none. A for_each rule's name matches its items."""
+        chosen: dict[str, Rule] = {}
+        for pattern in patterns or ["*"]:
+            found = {
+                name: rule
+                for name, rule in self.rules.items()
+                if name == pattern or fnmatchcase(name, pattern) or rule.key == f"rules.{pattern}"
+            }
+            if not found and pattern != "*":
+                raise ConfigError(f"no rule matches {pattern!r}{did_you_mean(pattern, self.rules, or_list=True)}")
+            chosen |= found
+        return list(chosen.values())
+
+    def name_of(self, target: Any) -> str:
+        if isinstance(target, Queue):
+            return next((name for name, queue in self.queues.items() if queue is target), target.label)
+        return target.name if isinstance(target, Topic) else str(target)
