@@ -1,0 +1,1 @@
+"""Runs rules. worker.py has the drain loop."""

@@ -1,0 +1,208 @@
+"""An instance: starts the rules, and follows signals until it is told to stop or has drained."""
+
+import gc
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+import structlog
+
+from bridge.config import Config, Rule
+from bridge.config.load import housekeeping_rules, unresolved
+from bridge.contracts import WINDOW, BridgeError, ConfigError, Down
+from bridge.engine.databases import Databases
+from bridge.engine.drain import Drain
+from bridge.engine.heartbeat import Heartbeat
+from bridge.engine.plan import Planner
+from bridge.engine.running import Running, signature
+from bridge.engine.systemd import Notifier
+from bridge.engine.upkeep import Upkeep
+from bridge.engine.worker import Worker
+from bridge.store import progress
+
+CLOSE_WITHIN = 6.0  # seconds after stop_timeout, for connections and processes
+SIGN_OFF_WITHIN = 3.0  # and then for the last words to the store
+DEAD_AFTER = 120.0  # a loop silent for this long no longer feeds the watchdog
+
+log = structlog.get_logger()
+
+
+class Daemon:
+    """`load` reads the config, now and at each reload. `patterns` choose among its rules."""
+
+    def __init__(
+        self,
+        load: Callable[[], Config],
+        instance: str | None = None,
+        patterns: Sequence[str] = (),
+        *,
+        drain: bool = False,
+    ) -> None:
+        self.config = load()
+        self.name = instance or f"{socket.gethostname()}-{os.getpid()}"
+        self.on_tick: Callable[[], None] = lambda: None
+        self.on_reload: Callable[[Config], None] = lambda config: None
+        self._load = load
+        self._patterns = patterns
+        self._rules = self._choose(self.config)
+        self._commands: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
+        self._stopped = threading.Event()
+        self._notifier = Notifier()
+        self._note = ""
+        self._stopping = False
+        self.databases = Databases(self.config)
+        with suppress(Down):  # an outage is no reason not to start; a store from a newer release is
+            self.databases.store.prepare()
+        self.heartbeat = Heartbeat(self.databases.lease(self.config.store.url, self.name))
+        self.upkeep = Upkeep(self.config, self.databases.store)
+        self.drain = Drain(self.upkeep, self.config.daemon.drain_patience) if drain else None
+
+    def _choose(self, config: Config) -> list[Rule]:
+        rules = [*config.select(self._patterns), *housekeeping_rules(config)]
+        if faults := unresolved([config.store.url, *(secret for rule in rules for secret in rule.secrets())]):
+            raise ConfigError(*faults)
+        return rules
+
+    @property
+    def running(self) -> list[Running]:
+        return list(self.heartbeat.rules.values())
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for running in self.running for worker in running.workers]
+
+    def handle_signals(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda number, frame: self._commands.put(number))
+
+    def stop(self) -> None:
+        """May be called from any thread."""
+        self._commands.put(signal.SIGTERM)
+
+    def run(self) -> list[Running]:
+        """Returns the rules as they ended."""
+        self.heartbeat.lease.tried.wait()
+        self._start(self._rules)
+        for chore in (self.heartbeat, self.upkeep):
+            threading.Thread(target=chore.run, args=(self._stopped,), name=type(chore).__name__, daemon=True).start()
+        gc.freeze()  # collections need not walk the modules and the config again and again
+        log.info("started", instance=self.name, rules=len(self.config.select(self._patterns)))
+        self._notifier.status(self._summary(), "READY=1")
+        try:
+            while self._tick():
+                pass
+        finally:
+            ended = self._shut_down()
+        return ended
+
+    def _tick(self) -> bool:
+        try:
+            command = self._commands.get(timeout=0.02 if self.drain else 0.5)
+        except queue.Empty:
+            command = None
+        if command == signal.SIGHUP:
+            self._reload()
+        elif command:
+            return False
+        self.heartbeat.observe()
+        self._notifier.status(self._summary())
+        if all(time.monotonic() - worker.turned_at < DEAD_AFTER for worker in self.workers):
+            self._notifier.send("WATCHDOG=1")
+        self.on_tick()
+        return not (self.drain and self.drain.is_over(self.workers))
+
+    def _summary(self) -> str:
+        states = Counter(running.state.state for running in self.running)
+        trouble = next((r for r in self.running if r.state.state in ("outage", "stalled")), None)
+        parts = [
+            ", ".join(f"{count} {state}" for state, count in sorted(states.items())) or "no rules",
+            f"{trouble.rule.name}: {trouble.state.reason}" if trouble else "",
+            self._note,
+        ]
+        return "; ".join(filter(None, parts))
+
+    def _start(self, rules: Iterable[Rule]) -> None:
+        planner = Planner(self.config, self.databases, self.name, drain=self.drain is not None)
+        started = {rule.name: Running(planner.plan(rule)) for rule in rules}
+        after_crash: set[str] = set()
+        if not planner.lease.fault:
+            with suppress(BridgeError):
+                after_crash = progress.rules_after_crash(self.databases.store)
+        self.heartbeat.rules = self.heartbeat.rules | started
+        self.heartbeat.beat()  # so that a paused rule never starts, and a crash leaves a trace of what was running
+        for name, running in started.items():
+            for worker in running.workers:
+                if name in after_crash and running.rule.runs_code and worker.plan.broker and not worker.plan.is_intake:
+                    worker.detour = WINDOW
+                worker.thread.start()
+
+    def _stop(self, rules: Sequence[Running]) -> None:
+        workers = [worker for running in rules for worker in running.workers]
+        deadline = time.monotonic() + self.config.daemon.stop_timeout
+        for worker in workers:
+            worker.stop(deadline)
+        for worker in workers:
+            while worker.thread.is_alive() and time.monotonic() < deadline + CLOSE_WITHIN:
+                worker.thread.join(0.1)
+                self._notifier.send("WATCHDOG=1")
+                if self._stopping and not self._commands.empty() and self._commands.get() == signal.SIGINT:
+                    deadline = time.monotonic()  # a second Ctrl-C
+                    for other in workers:
+                        other.stop(deadline)
+            if worker.thread.is_alive():
+                log.warning("did not stop in time; its unsettled messages will come again", rule=worker.plan.rule.name)
+
+    def _reload(self) -> None:
+        self._notifier.reloading()
+        try:
+            config = self._load()
+            wanted = {rule.name: rule for rule in self._choose(config)}
+            if config.store != self.config.store:
+                raise ConfigError("store: a change here needs a restart")
+            self.on_reload(config)
+            kept = {
+                r.rule.name
+                for r in self.running
+                if r.rule.name in wanted and signature(wanted[r.rule.name]) == r.signature
+            }
+        except BridgeError as error:
+            for fault in str(error).splitlines():
+                log.error("reload refused; the old config stays", fault=fault)
+            self._note = f"reload refused: {error}"
+        else:
+            before = {running.rule.name for running in self.running}
+            leaving = [running for running in self.running if running.rule.name not in kept]
+            self._stop(leaving)
+            self.heartbeat.retire(leaving, forget=True)
+            self.config = self.upkeep.config = config
+            self._start(rule for name, rule in wanted.items() if name not in kept)
+            changes = {
+                "added": wanted.keys() - before,
+                "changed": (before & wanted.keys()) - kept,
+                "removed": before - wanted.keys(),
+            }
+            log.info("reloaded", **{kind: sorted(names) for kind, names in changes.items()}, unchanged=len(kept))
+            self._note = "reloaded: " + ", ".join(f"{len(names)} {kind}" for kind, names in changes.items())
+        self._notifier.status(self._summary(), "READY=1")
+
+    def _shut_down(self) -> list[Running]:
+        self._notifier.status("stopping", "STOPPING=1")
+        self._stopping, ended = True, self.running
+        self._stop(ended)
+        self._stopped.set()
+
+        def sign_off() -> None:
+            self.heartbeat.retire(ended, forget=False)
+            self.databases.close()
+
+        last = threading.Thread(target=sign_off, daemon=True)
+        last.start()
+        last.join(SIGN_OFF_WITHIN)
+        log.info("stopped", instance=self.name)
+        return ended

@@ -1,0 +1,110 @@
+"""Once a second: tells the store how the rules are doing, and learns of pauses and of who holds which rule."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import structlog
+
+from bridge.contracts import BridgeError
+from bridge.engine.running import Running
+from bridge.engine.state import state_of
+from bridge.store import progress
+from bridge.store.lease import Lease
+from bridge.store.progress import Control, WorkerState
+
+log = structlog.get_logger()
+
+
+class Heartbeat:
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.database = lease.database
+        self.rules: dict[str, Running] = {}  # replaced, never changed, since other threads read it
+        self._lock = threading.Lock()
+        self._told: dict[str, WorkerState] = {}
+        self._told_under: str | None = None
+        self._first_seen: dict[str, int | None] = {}  # other holders' renewal times
+        self._store_fault: str | None = None
+
+    def run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(min(1.0, self.lease.seconds / 6)):
+            self.beat()
+
+    def observe(self) -> None:
+        """Updates each rule's state and logs what changed. Never waits for the store."""
+        if self.lease.fault != self._store_fault:
+            if self.lease.fault:
+                log.warning("store outage", reason=self.lease.fault)
+            else:
+                log.info("store is back")
+            self._store_fault = self.lease.fault
+        for name, running in self.rules.items():
+            before = running.state
+            after = running.state = state_of(running.workers, before)
+            if after.state in ("outage", "stalled"):
+                if (after.state, after.reason) != (before.state, before.reason) and after.reason != self._store_fault:
+                    log.warning(after.state, rule=name, reason=after.reason)
+            elif before.state in ("outage", "stalled"):
+                log.info("recovered", rule=name)
+            elif after.state != before.state and {after.state, before.state} != {"running", "idle"}:
+                log.info(
+                    after.state if after.reason else "active",
+                    rule=name,
+                    **({"reason": after.reason} if after.reason else {}),
+                )
+            if after.held > before.held:
+                log.warning("messages held at the source", rule=name, reason=after.reason)
+
+    def beat(self) -> None:
+        with self._lock, suppress(BridgeError):  # the lease meets the same fault, and `observe` logs it
+            if (token := self.lease.token) and not self.lease.fault:
+                self._steer(token)
+                self._publish(token, self.rules.values())
+
+    def retire(self, gone: Sequence[Running], *, forget: bool) -> None:
+        """Writes the last counts of rules that have stopped, and lets other instances have them."""
+        with self._lock, suppress(BridgeError):
+            self.rules = {name: running for name, running in self.rules.items() if running not in gone}
+            if token := self.lease.token:
+                self._publish(token, gone, forget=forget)
+                for running in gone:
+                    if running.gate.holds() and not any(worker.thread.is_alive() for worker in running.workers):
+                        progress.let_go(self.database, token, running.rule.name)
+
+    def _steer(self, token: str) -> None:
+        controls = progress.controls(self.database)
+        limited = [name for name, running in self.rules.items() if running.rule.settings.rate_limit]
+        sharers = progress.sharers(self.database, limited, token) if limited else {}
+        for name, running in self.rules.items():
+            gate, control = running.gate, controls.get(name) or Control(name, None, None, None, None)
+            before = gate.paused_by, gate.held_under, gate.holder, gate.holder_lives
+            gate.paused_by, gate.sharers = control.paused_by, 1 + sharers.get(name, 0)
+            if gate.needs_holder and not gate.has_left():
+                ours = control.holder == token or (not control.holder and progress.hold(self.database, token, name))
+                gate.held_under, gate.holder = (token, None) if ours else (None, control.holder_name)
+                seen = self._first_seen.setdefault(control.holder or "", control.holder_seen_at)
+                gate.holder_lives = not ours and seen != control.holder_seen_at
+            if before != (gate.paused_by, gate.held_under, gate.holder, gate.holder_lives):
+                running.wake()
+
+    def _publish(self, token: str, rules: Iterable[Running], *, forget: bool = False) -> None:
+        if token != self._told_under:
+            self._told, self._told_under = {}, token
+        states: dict[str, WorkerState | None] = {}
+        amounts: Counter[tuple[str, str]] = Counter()
+        unwritten = []
+        for running in rules:
+            name = running.rule.name
+            if forget or running.state != self._told.get(name):
+                states[name] = None if forget else running.state
+            counts, reports = running.tally.unwritten()
+            if counts or reports:
+                amounts.update({(name, counter): amount for counter, amount in counts.items()})
+                unwritten.append((running.tally, counts, reports))
+        if states or unwritten:
+            progress.publish(self.database, token, states, amounts, [r for _, _, reports in unwritten for r in reports])
+        for tally, counts, reports in unwritten:
+            tally.written(counts, reports)
+        self._told = {name: state for name, state in (self._told | states).items() if state}

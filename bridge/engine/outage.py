@@ -1,0 +1,151 @@
+"""Backs off from a destination, and tells an outage from one message that only looks like it. No I/O."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from bridge.contracts import Delivery, Down, Unavailable, Unknown
+
+MAX_DOUBTS = 20_000
+MAX_QUIET = 3600.0
+
+
+def usual_wait(failures: int) -> float:
+    return float(min(0.25 * 2 ** min(failures - 1, 10), 10))
+
+
+@dataclass
+class Fault:
+    """Something that cannot be used, and when to try it next."""
+
+    reason: str
+    since: float = field(default_factory=time.time)
+    failures: int = 0
+    retry_at: float = 0.0
+
+    def back_off(self, now: float, wait: Callable[[int], float] = usual_wait) -> None:
+        self.failures += 1
+        self.retry_at = now + wait(self.failures)
+
+
+class Outage:
+    """During an outage, messages go one at a time as probes, in rounds with growing waits between them.
+
+    A round starts with the oldest message and goes on to others, in case that one is the cause. A message is to blame
+    when it fails, another then passes, and it fails again.
+    """
+
+    def __init__(self, wait: Callable[[int], float] = usual_wait) -> None:
+        self.fault: Fault | None = None
+        self.probe: Delivery | None = None
+        self.quiet_until = 0.0  # as the destination asked
+        self._wait = wait
+        self._recoveries = 0
+        self._doubts: dict[bytes, int] = {}  # the number of recoveries when each first failed
+        self._singly: set[bytes] = set()  # in flight when a connection broke, so they go on one at a time
+        self._tries: dict[bytes, int] = {}  # in this outage
+        self._round: set[bytes] = set()
+        self._budget = 0
+        self._round_over = False
+
+    @property
+    def is_certain(self) -> bool:
+        """One refusal may yet prove to be the message's own."""
+        return self.fault is not None and self.fault.failures > 0
+
+    @property
+    def is_resting(self) -> bool:
+        return self._round_over
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._singly)
+
+    def blames(self, delivery: Delivery, error: Unavailable, *, blamed_before: bool) -> bool:
+        if type(error) is Down:
+            return False
+        if blamed_before and self.fault is None and not isinstance(error, Unknown):
+            return True
+        alone = not isinstance(error, Unknown) or delivery.key in self._singly
+        if alone and self._doubts.get(delivery.key, self._recoveries) < self._recoveries:
+            self.clear([delivery])
+            return True
+        return False
+
+    def note(self, deliveries: Sequence[Delivery], error: Unavailable, now: float) -> None:
+        """These, if any, met an outage and will wait."""
+        first = self.fault is None
+        fault = self.fault = self.fault or Fault(str(error))
+        fault.reason = str(error)
+        probed = self.probe in deliveries
+        if type(error) is not Down:
+            if len(self._doubts) > MAX_DOUBTS:
+                self._doubts, self._singly, self._tries = {}, set(), {}
+            for delivery in deliveries:
+                self._doubts[delivery.key] = self._recoveries
+                self._tries[delivery.key] = self._tries.get(delivery.key, 0) + 1
+                self._round.add(delivery.key)
+                if isinstance(error, Unknown):
+                    self._singly.add(delivery.key)
+        if probed:
+            self.probe = None
+        if first:
+            self._budget, self._round_over = 3, False
+        elif probed:
+            self._budget = min(self._budget, 2) - 1 if isinstance(error, Unknown) else self._budget - 1
+        if type(error) is Down or self._budget <= 0 or (first and (error.after or isinstance(error, Unknown))):
+            self._budget = 0
+            self._end_round(now)
+        if error.after:
+            self.quiet_until = now + min(error.after, MAX_QUIET)
+
+    def found_none(self, now: float, *, in_flight: bool) -> None:
+        """No message is at hand that this round has not tried."""
+        if self._round or in_flight:
+            self._end_round(now)
+        else:
+            self.end(proven=False)
+
+    def try_now(self) -> None:
+        if self.fault:
+            self.fault.retry_at = self.quiet_until = 0
+
+    def _end_round(self, now: float) -> None:
+        if self.fault and not self._round_over:
+            self._round_over = True
+            self.fault.back_off(now, self._wait)
+
+    def begin_round(self, now: float) -> None:
+        """Starts the next round if it is time."""
+        if self.fault and self._round_over and now >= self.fault.retry_at:
+            self._round_over, self._budget = False, min(4 << self.fault.failures, 32)
+            self._round.clear()
+
+    def may_probe(self, now: float) -> bool:
+        """A round that ran out of messages early still has room for one that arrives during its wait."""
+        return self.probe is None and self._budget > 0 and now >= self.quiet_until
+
+    def choose(self, waiting: Sequence[Delivery]) -> tuple[Delivery | None, bool]:
+        """The next probe, and whether it would be better to look for a message not yet tried."""
+        if not self._round:
+            return (waiting[0], False) if waiting else (None, True)
+        others = [delivery for delivery in waiting if delivery.key not in self._round]
+        best = min(others, key=lambda delivery: self._tries.get(delivery.key, 0), default=None)
+        return best, best is None or best.key in self._tries
+
+    def goes_singly(self, delivery: Delivery) -> bool:
+        return delivery.key in self._singly
+
+    def clear(self, deliveries: Sequence[Delivery]) -> None:
+        """These have an outcome of their own, so the destination answers."""
+        if self._doubts:
+            for delivery in deliveries:
+                self._doubts.pop(delivery.key, None)
+                self._singly.discard(delivery.key)
+
+    def end(self, *, proven: bool) -> None:
+        """`proven` if a message passed; otherwise there was none to try."""
+        self._recoveries += proven
+        self.fault = self.probe = None
+        self._tries.clear()
+        self._round.clear()

@@ -1,0 +1,122 @@
+"""Turns a rule into the plans of its workers. All that depends on its mode and its kind of queue is decided here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bridge.config import Config, Rule
+from bridge.config.model import staged
+from bridge.contracts import Destination, Source
+from bridge.engine.databases import Databases, queue_destination
+from bridge.engine.gate import Gate, Throttle, Timer
+from bridge.engine.outage import usual_wait
+from bridge.engine.tally import Tally
+from bridge.steps import Stepped
+from bridge.tasks import Task
+from bridge.transports.database import SqlQueue
+from bridge.transports.database.deliveries import Reading
+from bridge.transports.database.destination import Stage
+from bridge.transports.database.ordered import GroupSource, LineSource
+from bridge.transports.database.source import RowSource
+from bridge.transports.queue import Queue
+
+_CLAIMS = {"shared": RowSource, "keyed": GroupSource, "failover": LineSource, "exclusive": LineSource}
+
+
+@dataclass
+class Plan:
+    rule: Rule
+    gate: Gate
+    tally: Tally
+    sources: list[Source]  # the store's rows for this rule, then `broker` if there is one
+    destination: Destination
+    parking: RowSource  # takes the failed messages of sources that cannot keep them
+    keep: float
+    broker: Source | None = None
+    exclusive: bool = False  # runs on one instance at a time
+    is_intake: bool = False  # only moves messages into the store, for the rule's other worker
+    timer: Timer | None = None
+    throttle: Throttle | None = None
+    outage_wait: Callable[[int], float] = usual_wait
+
+
+class Planner:
+    def __init__(self, config: Config, databases: Databases, instance: str, *, drain: bool) -> None:
+        self.config = config
+        self.databases = databases
+        self.instance = instance
+        self.drain = drain
+        self.lease = databases.lease(config.store.url, instance)
+
+    def plan(self, rule: Rule) -> list[Plan]:
+        """One worker; or, where order or clocks need the messages in the store, an intake and a worker behind it."""
+        settings, queue = rule.settings, rule.source
+        ordered, single = settings.mode != "shared", settings.mode in ("failover", "exclusive")
+        outside = bool(rule.dead_of) or (queue is not None and not self.config.in_store(queue))
+        clocks = queue is not None and bool(queue.overdue_after or queue.expire_after)
+        has_intake = bool(settings.group_by) or (outside and (ordered or clocks))
+        gate = Gate(rule, self.lease, needs_holder=single or (ordered and has_intake))
+        tally, keep = Tally(rule.name, self.instance), self.config.store.dedupe_window
+
+        kind = _CLAIMS[settings.mode]
+        rows = [self._rows(rule, kind, name) for name in (staged(rule.queue), rule.queue)[: 1 if has_intake else 2]]
+        main = Plan(rule, gate, tally, [*rows], self._destination(rule, single), rows[-1], keep, exclusive=single)
+        main.outage_wait = _outage_wait(rule)
+        if settings.schedule and not self.drain:
+            main.timer = Timer(settings.schedule, settings.timezone)
+        if settings.rate_limit:
+            main.throttle = Throttle(settings.rate_limit, gate)
+
+        first = main
+        if has_intake:
+            group_by = settings.group_by.value if settings.group_by else None
+            stage = Stage(self.databases.store, staged(rule.queue), keep, settings.max_staged, group_by)
+            arrivals = self._rows(rule, RowSource, rule.queue, intake=True)
+            first = Plan(rule, gate, tally, [arrivals], stage, arrivals, keep, exclusive=ordered, is_intake=True)
+        if rule.dead_of:
+            first.sources += [self._dead(rule, name) for name in (rule.dead_of, staged(rule.dead_of))]
+        elif queue and outside:
+            first.broker = self._broker(rule, queue, exclusive=ordered)
+            first.sources.append(first.broker)
+        return [first, main] if has_intake else [main]
+
+    def _rows(self, rule: Rule, kind: type[RowSource], name: str, *, intake: bool = False) -> RowSource:
+        reading = Reading(
+            name,
+            rule.source.label if rule.source else rule.queue,
+            in_order=rule.settings.mode != "shared",
+            runs_code=rule.runs_code and not intake,
+            shows_failure=isinstance(rule.target, Task) and not intake,
+        )
+        # A drain waits for a retry that is about to be due, unless that could go on for ever.
+        soon = 0.5 if self.drain and rule.settings.retry.attempts != "unlimited" else 0
+        max_age = rule.source.expire_after if rule.source else None
+        return kind(self.lease, reading, rule.settings.loop_delay, max_age, soon)
+
+    def _dead(self, rule: Rule, name: str) -> RowSource:
+        return RowSource(self.lease, Reading(name, rule.dead_of or name, dead=True), rule.settings.loop_delay)
+
+    def _broker(self, rule: Rule, queue: Queue, *, exclusive: bool) -> Source:
+        if not isinstance(queue, SqlQueue):
+            return queue.source(exclusive=exclusive)
+        lease = self.databases.lease(queue.url, self.instance)
+        reading = Reading(
+            queue.name, queue.label, in_store=False, in_order=exclusive, runs_code=rule.runs_code and not exclusive
+        )
+        return RowSource(lease, reading, rule.settings.loop_delay)
+
+    def _destination(self, rule: Rule, single: bool) -> Destination:
+        consumers = 1 if single else rule.settings.consumers
+        if isinstance(rule.target, Task):
+            destination = rule.target.destination(consumers)
+        else:
+            destination = queue_destination(self.config, self.databases, rule.target)
+        return Stepped(rule.steps, destination, consumers, consumers == 1) if rule.steps else destination
+
+
+def _outage_wait(rule: Rule) -> Callable[[int], float]:
+    """Where the user has said how long to wait between tries of a task, that holds for its outages too."""
+    policy = rule.settings.retry
+    if not isinstance(rule.target, Task) or "delay" not in policy.model_fields_set:
+        return usual_wait
+    longest = policy.max_delay if "max_delay" in policy.model_fields_set else max(policy.delay, 60)
+    return lambda failures: max(0.01, min(policy.wait(failures), longest))
