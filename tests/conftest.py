@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import brokers
+from tests.site import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -42,3 +43,24 @@ def store_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/bridge.db"
     return request.getfixturevalue("postgres").database()
+
+
+@pytest.fixture
+def site(tmp_path):
+    """With the default store, SQLite."""
+    site = Site(tmp_path)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def each_site(site, store_url):
+    """With each kind of store."""
+    site.store_url = store_url
+    return site
+
+
+@pytest.fixture
+def postgres_site(site, postgres):
+    site.store_url = postgres.database()
+    return site

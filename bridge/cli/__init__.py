@@ -1,0 +1,25 @@
+"""The queue-bridge command. Commands import what they need when they run, so that `--help` is quick."""
+
+import click
+
+from bridge.cli import failures, messages, run, setup, watch
+from bridge.cli.options import Group, config_options
+
+
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="queue-bridge", message="queue-bridge %(version)s")
+@config_options
+def main() -> None:
+    """Copy messages between ActiveMQ, RabbitMQ, Kafka and database queues, and run tasks on them.
+
+    Exit status: 0 done, 1 failed, 2 wrong usage or config, 3 a drain left messages behind.
+    """
+
+
+for command in (
+    *(run.run, setup.check, setup.init, setup.demo, setup.schema),
+    *(messages.post, messages.peek, messages.delete, messages.try_),
+    *(watch.status, watch.reports, watch.pause, watch.resume),
+    *(failures.dead, failures.retries),
+):
+    main.add_command(command)

@@ -1,0 +1,82 @@
+"""What all commands share: finding the config, and turning faults into exit statuses."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from bridge.cli.output import complain
+from bridge.contracts import BridgeError, ConfigError
+
+if TYPE_CHECKING:
+    from bridge.config import Config
+    from bridge.operations.api import Bridge
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value a line.")
+
+
+class Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BridgeError as error:
+            for line in str(error).split("\n"):
+                complain(f"error: {line}")
+            context.exit(2 if isinstance(error, ConfigError | ValueError) else 1)
+
+
+def _remember(context: click.Context, option: click.Parameter, value: Any) -> None:
+    if value:
+        context.meta[option.name or ""] = value
+
+
+def config_options(command: F) -> F:
+    """They may stand before or after the command's name."""
+    shared: dict[str, Any] = {"metavar": "FILE", "type": click.Path(), "expose_value": False, "callback": _remember}
+    command = click.option("--env-file", help="Read variables for ${...} from this file.", **shared)(command)
+    return click.option("-c", "--config", help="Default: $QUEUE_BRIDGE_CONFIG, or bridge.toml.", **shared)(command)
+
+
+def config_path() -> Path:
+    return Path(
+        click.get_current_context().meta.get("config") or os.environ.get("QUEUE_BRIDGE_CONFIG") or "bridge.toml"
+    )
+
+
+def config_loader(*, thorough: bool = False) -> "Callable[[], Config]":
+    """Reads the env file and the config afresh at each call. The real environment wins over the file."""
+    from bridge.config import load
+
+    path, env_file = config_path().absolute(), click.get_current_context().meta.get("env_file")
+    inherited = set(os.environ)
+
+    def read() -> "Config":
+        if env_file:
+            os.environ.update({name: value for name, value in _read_env(env_file).items() if name not in inherited})
+        return load(path, thorough=thorough)
+
+    return read
+
+
+def _read_env(path: str) -> dict[str, str]:
+    from dotenv import dotenv_values
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return {
+                name: value
+                for name, value in dotenv_values(stream=file, interpolate=False).items()
+                if value is not None
+            }
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"--env-file {path}: {getattr(error, 'strerror', 'not UTF-8 text')}") from None
+
+
+def open_bridge() -> "Bridge":
+    from bridge.operations.api import Bridge
+
+    return click.get_current_context().with_resource(Bridge(config_loader()()))

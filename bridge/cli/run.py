@@ -1,0 +1,88 @@
+"""The run command."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from bridge.cli.options import F, config_loader, config_options
+from bridge.cli.output import complain, plural
+from bridge.contracts import BridgeError
+
+if TYPE_CHECKING:
+    from bridge.engine.daemon import Daemon
+    from bridge.engine.running import Running
+
+
+def log_options(command: F) -> F:
+    levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+    forms = click.Choice(["text", "json"], case_sensitive=False)
+    command = click.option("--log-level", type=levels, default="info", envvar="QUEUE_BRIDGE_LOG_LEVEL")(command)
+    return click.option("--log-format", type=forms, default="text", envvar="QUEUE_BRIDGE_LOG_FORMAT")(command)
+
+
+@click.command()
+@config_options
+@click.option("--instance", metavar="NAME", help="This instance's name in status. Default: host and process id.")
+@click.option("--rule", "patterns", metavar="RULE", multiple=True, help="Run only these rules; takes globs.")
+@click.option("--drain", is_flag=True, help="Exit once nothing due is left: 0 if all was delivered, 3 if some stay.")
+@log_options
+def run(instance: str | None, patterns: Sequence[str], drain: bool, log_format: str, log_level: str) -> None:
+    """Run the rules until stopped. SIGHUP reloads the config."""
+    from bridge.cli import logs
+    from bridge.engine.daemon import Daemon
+
+    logs.set_up(log_format, log_level)
+    daemon = Daemon(config_loader(), instance, patterns, drain=drain)
+    daemon.handle_signals()
+    with _progress(daemon, shown=drain and sys.stderr.isatty()):
+        ended = daemon.run()
+    if daemon.drain:
+        sys.exit(_verdict(daemon, ended))
+
+
+@contextmanager
+def _progress(daemon: "Daemon", *, shown: bool) -> Iterator[None]:
+    if not shown:
+        yield
+        return
+    from rich import progress
+    from rich.console import Console
+
+    from bridge.operations.progress import Meter
+
+    meter = Meter(daemon)
+    columns = (
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    # A task's output must still go to stdout, wherever that is.
+    with progress.Progress(
+        "draining", *columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task("", total=None)
+        daemon.on_tick = lambda: bar.update(task, **meter.read())
+        yield
+        bar.update(task, total=meter.done(), completed=meter.done())
+
+
+def _verdict(daemon: "Daemon", ended: Sequence["Running"]) -> int:
+    from bridge.operations.progress import left_behind
+
+    assert daemon.drain
+    if not daemon.drain.finished:
+        raise BridgeError("stopped before the drain was over")
+    for rule, reason in daemon.drain.outages.items():
+        complain(f"error: {rule}: outage: {reason}")
+    if daemon.drain.outages:
+        return 1
+    left = left_behind(daemon.config, ended, daemon.drain.held)
+    if left:
+        complain(f"messages stay behind in {plural(len({rule for rule, _ in left}), 'rule')}:")
+    for rule, what in left:
+        complain(f"  {rule}: {what}")
+    return 3 if left else 0

@@ -1,0 +1,84 @@
+"""The check, init, demo and schema commands."""
+
+import sys
+from importlib.resources import files
+
+import click
+
+from bridge.cli.options import config_loader, config_options, config_path, open_bridge
+from bridge.cli.output import complain, plural, say
+from bridge.contracts import BridgeError
+
+
+@click.command()
+@config_options
+@click.option("--connect", is_flag=True, help="Also log in to the store and to each queue's server.")
+def check(connect: bool) -> None:
+    """Report every fault in the config at once."""
+    config = config_loader(thorough=True)()
+    say(f"{config_path()} is valid: {plural(len(config.rules), 'rule')}, {plural(len(config.queues), 'queue')}")
+    if connect:
+        from bridge.operations.connect import try_connections
+
+        failed = False
+        for name, fault in try_connections(config):
+            complain(f"error: {fault}") if fault else say(f"{name}: connected")
+            failed |= bool(fault)
+        sys.exit(int(failed))
+
+
+@click.command()
+@config_options
+def init() -> None:
+    """Write a commented starter config."""
+    path = config_path()
+    try:
+        with path.open("x") as file:
+            file.write((files("bridge.cli") / "starter.toml").read_text())
+    except OSError as error:
+        raise BridgeError(
+            f"{path}: {'exists already, and was left as it is' if path.exists() else error.strerror}"
+        ) from None
+    option = "" if path.name == str(path) == "bridge.toml" else f" -c {path}"
+    say(f"wrote {path}; try it:")
+    say(f"  queue-bridge post{option} INBOX --body hello -p n:=1")
+    say(f"  queue-bridge run{option} --drain")
+
+
+@click.command()
+def demo() -> None:
+    """Show a copy, a task and their reports, with no broker and nothing left behind."""
+    from bridge.cli.demo import show
+
+    show()
+
+
+@click.group()
+@config_options
+def schema() -> None:
+    """The store's tables."""
+
+
+@schema.command("print")
+@config_options
+@click.option("--dialect", type=click.Choice(["postgresql", "sqlite"]), help="Default: that of the config's store.")
+@click.option("--since", metavar="VERSION", help="Only the upgrade from this version, as bridge_version holds it.")
+def print_(dialect: str | None, since: str | None) -> None:
+    """Print the SQL that sets the store up, for a DBA to run."""
+    from bridge.store import migrations
+
+    dialect = dialect or ("sqlite" if config_loader()().store.url.scheme == "sqlite" else "postgresql")
+    click.echo(migrations.script(dialect, since), nl=False)
+
+
+@schema.command()
+@config_options
+def upgrade() -> None:
+    """Set up or upgrade the store, and the databases of queues elsewhere."""
+    from bridge.operations.connect import database_urls
+    from bridge.store.schema import VERSION
+
+    context = open_bridge().context
+    for url in database_urls(context.config):
+        context.writing.at(url).prepare()
+        say(f"{url.key}: at schema {VERSION}")

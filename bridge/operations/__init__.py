@@ -1,0 +1,1 @@
+"""What users can ask for, written once for the command line, the web and the Python API."""

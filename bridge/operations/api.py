@@ -1,0 +1,72 @@
+"""The Python API."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from bridge.config import Config, load
+from bridge.message import Message
+from bridge.operations import control, rows, status
+from bridge.operations.context import Context, shell_user
+from bridge.operations.post import Posters, prepare
+
+
+class Bridge:
+    """Posts to, and looks into, the queues of a config. Threads may share one. Every fault is a BridgeError."""
+
+    def __init__(self, config: Config) -> None:
+        self.context = Context(config)
+        self.posters = Posters(self.context)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        return cls(load(path or os.environ.get("QUEUE_BRIDGE_CONFIG") or "bridge.toml"))
+
+    def post(self, queue: str, message: Message, *, idempotency_key: str | None = None) -> None:
+        """Returns once the message is durable. For a database queue or a topic, a key makes a repeat harmless."""
+        self.posters.to(queue).submit([prepare(message, idempotency_key)]).result()
+
+    def post_many(self, queue: str, messages: Iterable[Message]) -> int:
+        """Posts in order, in batches, and returns the count once all are durable."""
+        return self.posters.post_many(queue, messages)
+
+    def peek(self, queue: str, *, id: str | None = None, limit: int | None = 10) -> list[Message]:
+        found = rows.peek(self.context, queue, id, limit)
+        return [item if isinstance(item, Message) else item.message for item in found]
+
+    def delete(self, queue: str, *ids: str) -> int:
+        return rows.delete_from(self.context, queue, ids, shell_user()) if ids else 0
+
+    def status(self, *rules: str) -> list[dict[str, Any]]:
+        return status.status(self.context, rules)
+
+    def reports(self, *rules: str, limit: int = 50) -> list[dict[str, Any]]:
+        return status.reports(self.context, rules, limit)
+
+    def dead(self, **selection: Any) -> list[rows.Stored]:
+        """Chosen by `ids`, `rules`, `queues`, `error`, `since` and `limit`; so are the next two."""
+        return list(rows.find(self.context.store, rows.select(self.context, "dead", **selection)))
+
+    def retries(self, **selection: Any) -> list[rows.Stored]:
+        return list(rows.find(self.context.store, rows.select(self.context, "retry", **selection)))
+
+    def replay(
+        self, *, rate: float | None = None, edit: Callable[[Message], Message] | None = None, **selection: Any
+    ) -> int:
+        return rows.replay(self.context, rows.select(self.context, "dead", **selection), shell_user(), rate, edit)
+
+    def pause(self, rule: str) -> None:
+        control.set_paused(self.context, [rule], shell_user(), paused=True)
+
+    def resume(self, rule: str) -> None:
+        control.set_paused(self.context, [rule], shell_user(), paused=False)
+
+    def close(self) -> None:
+        self.posters.close()
+        self.context.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,61 @@
+"""What every operation works with."""
+
+import getpass
+from collections.abc import Iterable
+
+from bridge.config import Config
+from bridge.config.faults import did_you_mean
+from bridge.config.model import staged
+from bridge.contracts import ConfigError
+from bridge.engine.databases import Databases
+from bridge.message import from_millis
+from bridge.store import counts
+from bridge.store.database import Database, NoStore
+
+
+def iso(millis: int | None) -> str | None:
+    return None if millis is None else from_millis(millis).isoformat(timespec="milliseconds")
+
+
+def shell_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"
+
+
+class Context:
+    """`looking` never creates a store; `writing` does."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.looking = Databases(config, create=False)
+        self.writing = Databases(config)
+
+    @property
+    def store(self) -> Database:
+        return self.looking.store
+
+    def stored_names(self, queues: Iterable[str] = (), rules: Iterable[str] = ()) -> list[str] | None:
+        """The store's names for the rows of these queues that are also these rules'; None if neither narrows them."""
+        config, queues, rules = self.config, list(queues), list(rules)
+        chosen = [{self._stored_name(name) for name in queues}] if queues else []
+        chosen += [{rule.queue for rule in config.select(rules)}] if rules else []
+        return [rows for name in sorted(set.intersection(*chosen)) for rows in (name, staged(name))] if chosen else None
+
+    def _stored_name(self, name: str) -> str:
+        config = self.config
+        if name in config.queues or name in config.topics:
+            return config.stored_as(name)
+        try:
+            with self.store.connect() as connection:  # rows can outlive their queue in the config
+                stored = counts.queues(connection)
+        except NoStore:
+            stored = []
+        if name in stored or staged(name) in stored or any(rule.queue == name for rule in config.rules.values()):
+            return name
+        raise ConfigError(f"no queue is named {name!r}{did_you_mean(name, {*config.queues, *stored}, or_list=True)}")
+
+    def close(self) -> None:
+        self.looking.close()
+        self.writing.close()

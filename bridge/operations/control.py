@@ -1,0 +1,34 @@
+"""Pauses and resumes rules on every instance."""
+
+import time
+from collections.abc import Sequence
+
+from bridge.operations.context import Context
+from bridge.operations.status import live_workers
+from bridge.store import browse, progress
+
+CONFIRM_WITHIN = 5.0
+
+
+def set_paused(
+    context: Context, patterns: Sequence[str], who: str, *, paused: bool, wait: bool = True
+) -> tuple[list[str], list[str]]:
+    """Returns the rules, and any instances that had not followed yet when the wait was over."""
+    names = [rule.name for rule in context.config.select(patterns)]
+    store = context.writing.store
+    with store.transaction() as connection:
+        for name in sorted(names):
+            progress.set_paused(connection, name, who if paused else None)
+        browse.record(connection, who, "pause" if paused else "resume", ", ".join(names), len(names))
+    deadline = time.monotonic() + CONFIRM_WITHIN * wait
+    while True:
+        behind = {
+            instance.name
+            for name, found in live_workers(store).items()
+            if name in names
+            for instance, worker in found
+            if worker.state != "stopped" and (worker.state == "paused") != paused
+        }
+        if not behind or time.monotonic() > deadline:
+            return names, sorted(behind)
+        time.sleep(0.1)

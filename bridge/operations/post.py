@@ -1,0 +1,174 @@
+"""Produces to queues and topics, through the destinations that rules use."""
+
+import hashlib
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from bridge.contracts import (
+    WINDOW_BYTES,
+    BridgeError,
+    Delivery,
+    Destination,
+    Down,
+    Outcome,
+    Setback,
+    Unavailable,
+    digest,
+)
+from bridge.engine.databases import queue_destination
+from bridge.message import Message, validate
+from bridge.operations.context import Context
+
+BATCH = 1000
+BATCHES_IN_FLIGHT = 3
+
+
+class BadMessage(BridgeError, ValueError):
+    """The message is ill typed or past a limit."""
+
+
+class PartlyPosted(BridgeError):
+    """The first `posted` messages are durable; some after them may be too."""
+
+    def __init__(self, posted: int, cause: BridgeError) -> None:
+        super().__init__(f"{cause} (the first {posted:,} messages were posted; some later ones may have been)")
+        self.posted = posted
+
+
+def prepare(message: Message, idempotency_key: str | None = None) -> Delivery:
+    try:
+        validate(message)
+    except ValueError as error:
+        raise BadMessage(str(error)) from None
+    if message.failure or message.attempt != 1:  # a dead letter that is posted again starts afresh
+        message = message.replace(failure=None, attempt=1)
+    delivery = Delivery(message, size=len(message.body or b""))
+    if idempotency_key is not None:
+        delivery.identity, delivery.content = "posted", digest(message.content_type or "", message)
+        delivery.fingerprint = hashlib.sha256(f"posted {idempotency_key!a}".encode()).digest()[:16]
+    return delivery
+
+
+@dataclass(eq=False)
+class _Call:
+    left: int
+    future: "Future[None]" = field(default_factory=Future)
+
+
+class Poster:
+    """One destination for any number of threads. What they submit at about the same time shares a commit."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._using = threading.Lock()
+        self._lock = threading.Lock()
+        self._calls: dict[Delivery, _Call] | None = None  # None while it must be opened
+
+    def submit(self, deliveries: Sequence[Delivery]) -> "Future[None]":
+        """Done once all are durable, or failed with the first Setback. Blocks only to connect."""
+        call = _Call(len(deliveries))
+        call.future.set_running_or_notify_cancel()
+        with self._using:
+            calls = self._ready()
+            with self._lock:
+                if calls is not self._calls:
+                    raise Down("the connection has just broken")
+                calls.update(dict.fromkeys(deliveries, call))
+            self._destination.submit(deliveries)
+        return call.future
+
+    def _ready(self) -> dict[Delivery, _Call]:
+        if (calls := self._calls) is not None:
+            try:
+                self._destination.check()
+                return calls
+            except Down as error:
+                self._give_up(calls, error)
+        self._destination.close()
+        fresh: dict[Delivery, _Call] = {}
+        self._destination.open(lambda deliveries, outcome: self._report(fresh, deliveries, outcome))
+        self._calls = fresh
+        return fresh
+
+    def _report(self, calls: dict[Delivery, _Call], deliveries: Sequence[Delivery], outcome: Outcome) -> None:
+        if isinstance(outcome, Unavailable):
+            return self._give_up(calls, outcome)
+        with self._lock:
+            for delivery in deliveries:
+                if call := calls.pop(delivery, None):
+                    call.left -= 1
+                    if (isinstance(outcome, Setback) or not call.left) and not call.future.done():
+                        call.future.set_exception(outcome) if isinstance(outcome, Setback) else call.future.set_result(
+                            None
+                        )
+
+    def _give_up(self, calls: dict[Delivery, _Call], error: Unavailable) -> None:
+        with self._lock:
+            if calls is self._calls:
+                self._calls = None
+            for call in set(calls.values()):
+                if not call.future.done():
+                    call.future.set_exception(error)
+            calls.clear()
+
+    def close(self) -> None:
+        with self._using:
+            self._give_up(self._calls or {}, Down("closed before it was confirmed"))
+            self._calls = None
+            self._destination.close()
+
+
+class Posters:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._posters: dict[str, Poster] = {}
+
+    def to(self, name: str) -> Poster:
+        with self._lock:
+            if name not in self._posters:
+                config = self._context.config
+                self._posters[name] = Poster(queue_destination(config, self._context.writing, config.target(name)))
+            return self._posters[name]
+
+    def post_many(self, name: str, messages: Iterable[Message]) -> int:
+        poster, posted = self.to(name), 0
+        in_flight: deque[tuple[Future[None], int]] = deque()
+
+        def confirm(down_to: int) -> None:
+            nonlocal posted
+            while len(in_flight) > down_to:
+                in_flight[0][0].result()
+                posted += in_flight.popleft()[1]
+
+        try:
+            try:
+                for batch in _batches(messages):
+                    confirm(BATCHES_IN_FLIGHT - 1)
+                    in_flight.append((poster.submit(batch), len(batch)))
+            finally:
+                confirm(0)
+        except BridgeError as error:
+            if posted or sum(count for _, count in in_flight) > 1:
+                raise PartlyPosted(posted, error) from error
+            raise
+        return posted
+
+    def close(self) -> None:
+        for poster in self._posters.values():
+            poster.close()
+
+
+def _batches(messages: Iterable[Message]) -> Iterator[list[Delivery]]:
+    batch, size = [], 0
+    for message in messages:
+        batch.append(prepare(message))
+        size += batch[-1].size
+        if len(batch) == BATCH or size > WINDOW_BYTES // BATCHES_IN_FLIGHT:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,74 @@
+"""How far a drain has come, and what it left."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from bridge.config import Config
+from bridge.config.model import staged
+from bridge.contracts import BridgeError
+from bridge.engine.daemon import Daemon
+from bridge.engine.running import Running
+from bridge.operations.context import Context
+from bridge.store import counts
+from bridge.store.counts import Counts
+
+
+class Meter:
+    """Counts each message once for every rule that it passes."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._rules: list[Running] = []
+        self._total: int | None = None
+        self._count_at = 0.0
+
+    def done(self) -> int:
+        return sum(
+            running.tally.totals[name]
+            for running in self._rules
+            for name in ("delivered", "duplicates", "dropped", "dead")
+        )
+
+    def read(self) -> dict[str, Any]:
+        self._rules = self._daemon.running
+        if (started := time.monotonic()) > self._count_at:
+            with suppress(BridgeError):
+                self._total = self._estimate()
+            self._count_at = started + max(1, 20 * (time.monotonic() - started))
+        return {"completed": self.done(), "total": self._total and max(self._total, self.done() + 1)}
+
+    def _estimate(self) -> int | None:
+        """None where a broker does not tell its backlog."""
+        stored = counts.by_name(self._daemon.databases.store, staged(""), exact=True)
+        left = 0
+        for running in self._rules:
+            if running.workers[0].plan.broker and running.state.backlog is None:
+                return None
+            left += (running.state.backlog or 0) + stored.get(running.rule.queue, Counts()).backlog
+        return self.done() + left
+
+
+def left_behind(config: Config, ended: Sequence[Running], held: Mapping[str, list[str]]) -> list[tuple[str, str]]:
+    """Pairs of a rule and what stays with it."""
+    with closing(Context(config)) as context:
+        stored = counts.by_name(context.store, staged(""), exact=True)
+    left = []
+    for running in ended:
+        rule, counted = running.rule, stored.get(running.rule.queue, Counts())
+        closed = next((worker.closed for worker in running.workers if worker.closed), None)
+        blocked = counted.backlog if rule.settings.mode != "shared" and counted.retrying else 0
+        unknown = running.workers[0].plan.broker is not None or rule.dead_of
+        lines = [
+            counted.dead and f"{counted.dead:,} dead (see `queue-bridge dead list --rule {rule.name}`)",
+            counted.retrying and f"{counted.retrying:,} retrying (see `queue-bridge retries list --rule {rule.name}`)",
+            blocked and f"{blocked:,} waiting in order behind a retry",
+            closed
+            and (counted.backlog or unknown)
+            and f"{closed[1]}, with {'its' if unknown else f'a {counted.backlog:,}-message'} backlog",
+            *(f"held: {line}" for line in held.get(rule.name, [])[:20]),
+            (more := len(held.get(rule.name, [])[20:])) and f"held: {more:,} more",
+        ]
+        left += [(rule.name, str(line)) for line in lines if line]
+    return left

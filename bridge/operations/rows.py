@@ -1,0 +1,246 @@
+"""Looks at messages without consuming them, and mends retries and dead letters."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import islice
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from bridge.config import Topic
+from bridge.config.model import staged
+from bridge.contracts import BridgeError, ConfigError
+from bridge.message import Failure, Message, from_millis, to_json, to_millis
+from bridge.operations.context import Context, iso
+from bridge.operations.post import prepare
+from bridge.settings import parse_duration
+from bridge.store import browse, counts, rows
+from bridge.store.browse import Selection, State
+from bridge.store.database import Database, NoStore
+from bridge.store.verdict import read_history
+from bridge.transports.database import SqlQueue
+from bridge.transports.database.deliveries import automatic_id
+
+# What `Stored.to_json` adds to a message's JSON form; `post --jsonl` passes over them.
+ROW_KEYS = ("row", "queue", "state", "size", "created_at", "due_at", "in_work", "detail", "history")
+
+
+class NotFound(BridgeError):
+    """Nothing has that id, or no longer: someone else may have been first."""
+
+
+@dataclass
+class Stored:
+    """A message and its place in a database. `size` is the whole body's, also where the body was cut short."""
+
+    message: Message
+    row: str
+    queue: str
+    state: str
+    size: int | None
+    created_at: str | None
+    due_at: str | None
+    in_work: bool
+    detail: str | None
+    history: list[dict[str, Any]]
+
+    def to_json(self) -> dict[str, Any]:
+        return to_json(self.message) | {name: getattr(self, name) for name in ROW_KEYS}
+
+
+def _stored(database: Database, row: Any) -> Stored:
+    message, _ = rows.decode(row)
+    if message.id is None and message.origin is None:
+        message.id = automatic_id(database.id, row.id)
+    message.attempt = row.attempts + (row.state != "dead")
+    if row.state != "ready":
+        message.failure = Failure(row.rule or "", row.error or "", row.attempts, from_millis(row.failed_at or 0))
+    queue, times = row.queue.removesuffix(staged("")), (iso(row.created_at), iso(row.due_at))
+    history = read_history(row.history)
+    return Stored(message, f"row-{row.id}", queue, row.state, row.size, *times, bool(row.claim), row.detail, history)
+
+
+def find(database: Database, selection: Selection, body_bytes: int | None = None) -> Iterator[Stored]:
+    with suppress(NoStore):
+        yield from (_stored(database, row) for row in browse.find(database, selection, body_bytes))
+
+
+def _home(context: Context, name: str) -> tuple[Database, list[str]] | None:
+    """Where a queue's rows are, unless it is on a broker."""
+    queue = context.config.queues.get(name)
+    if isinstance(topic := context.config.topics.get(name), Topic):
+        raise ConfigError(f"{name} is a topic; its messages are in its subscriptions: {', '.join(topic.subscriptions)}")
+    if queue is None or context.config.in_store(queue):
+        return context.store, context.stored_names([name]) or []
+    return (context.looking.at(queue.url), [queue.name]) if isinstance(queue, SqlQueue) else None
+
+
+def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> Iterator[Stored | Message]:
+    """The messages that wait in a queue, oldest first."""
+    if home := _home(context, name):
+        yield from find(home[0], Selection("live", home[1], [wanted] if wanted else [], limit=limit))
+        return
+    messages = context.config.queues[name].peek()
+    matching = (m for m in messages if wanted is None or wanted in (m.id, m.origin and m.origin.id))
+    try:
+        yield from islice(matching, limit)
+    finally:
+        getattr(messages, "close", lambda: None)()
+
+
+def delete_from(context: Context, name: str, ids: Sequence[str], who: str) -> int:
+    home = _home(context, name)
+    if home is None:
+        raise ConfigError(f"{name} is on a broker; only messages in a database queue can be deleted")
+    return _change(
+        home[0], Selection("live", home[1], ids), who, "delete", lambda c, part: browse.delete(c, "live", part)
+    )
+
+
+def select(
+    context: Context,
+    state: State,
+    *,
+    ids: Sequence[str] = (),
+    rules: Sequence[str] = (),
+    queues: Sequence[str] = (),
+    since: str | datetime | None = None,
+    **more: Any,
+) -> Selection:
+    """`since` is a time, or a duration back from now. `more` are fields of Selection."""
+    return Selection(state, context.stored_names(queues, rules), ids, since=_millis(since) if since else None, **more)
+
+
+def _millis(since: str | datetime) -> int:
+    try:
+        if isinstance(since, str) and not re.match(r"\d{4}-", since):
+            return int((time.time() - parse_duration(since)) * 1000)
+        return to_millis((datetime.fromisoformat(since) if isinstance(since, str) else since).astimezone())
+    except ValueError:
+        raise ConfigError(
+            f'{since!r} is neither a duration, such as "2h", nor a time, such as "2030-01-31T08:00"'
+        ) from None
+
+
+def summary(context: Context, selection: Selection) -> list[dict[str, Any]]:
+    """Retries or dead letters, grouped by queue, rule and the kind of error."""
+    try:
+        groups = browse.summary(context.store, selection)
+    except NoStore:
+        return []
+    return [
+        {"queue": g.queue.removesuffix(staged("")), "rule": g.rule, "error": g.cause, "count": g.total} for g in groups
+    ]
+
+
+def count(context: Context, selection: Selection) -> int:
+    """How many rows an action on this selection would take."""
+    try:
+        return sum(map(len, browse.pieces(context.store, _pinned(context.store, selection), browse.PIECE)))
+    except NoStore:
+        return 0
+
+
+def act(context: Context, action: Literal["delete", "now", "reject"], selection: Selection, who: str) -> int:
+    changes: dict[str, Callable[[sa.Connection, list[int]], list[str]]] = {
+        "delete": lambda connection, ids: browse.delete(connection, selection.state, ids),
+        "now": browse.retry_now,
+        "reject": lambda connection, ids: browse.reject(connection, ids, who),
+    }
+    return _change(context.store, selection, who, "retry now" if action == "now" else action, changes[action])
+
+
+def replay(
+    context: Context,
+    selection: Selection,
+    who: str,
+    rate: float | None = None,
+    edit: Callable[[Message], Message] | None = None,
+) -> int:
+    """Makes dead letters due again for their own rule: spread out at `rate` a second, or one after an `edit`."""
+    changed = None
+    if edit:
+        if len(selection.ids) != 1:
+            raise ConfigError("an edit needs exactly one dead letter, chosen by its id")
+        selection = _pinned(context.store, selection)
+        for row in browse.find(context.store, selection):
+            message = _stored(context.store, row).message
+            changed = prepare(edit(message)).message.replace(failure=rows.decode(row)[0].failure)
+        if changed is None:
+            raise NotFound("someone else has just dealt with that dead letter")
+    started, done = time.monotonic(), 0
+
+    def change(connection: sa.Connection, ids: list[int]) -> list[str]:
+        nonlocal done
+        spent = time.monotonic() - started
+        waits = [round(((done + at) / rate - spent) * 1000) for at in range(len(ids))] if rate else None
+        done += len(ids)
+        return browse.replay(connection, ids, waits, changed)
+
+    return _change(context.store, selection, who, "edit and replay" if edit else "replay", change)
+
+
+def edited(message: Message, body: bytes | None, parameters: dict[str, Any]) -> Message:
+    """With a new body, if one is given, of the kind (text or bytes) that the old one had."""
+    return message.replace(parameters=parameters, body=message.body if body is None else body)
+
+
+def _pinned(database: Database, selection: Selection) -> Selection:
+    """The selection with each id turned into its one row. Ids can repeat, and a guess could delete an order."""
+    found = []
+    for wanted in selection.ids:
+        matches = next(browse.pieces(database, replace(selection, ids=[wanted], limit=None), 10), [])
+        if not matches:
+            kind = {"dead": "dead letter", "retry": "waiting retry"}.get(selection.state, "message")
+            raise NotFound(f"no {kind} has the id {wanted!r}; someone else may have dealt with it first")
+        if len(matches) > 1:
+            raise BridgeError(
+                f"several messages have the id {wanted!r}; choose among {', '.join(f'row-{row}' for row in matches)}"
+            )
+        found.append(f"row-{matches[0]}")
+    return replace(selection, ids=found)
+
+
+def _change(
+    database: Database,
+    selection: Selection,
+    who: str,
+    action: str,
+    change: Callable[[sa.Connection, list[int]], list[str]],
+) -> int:
+    try:
+        selection = _pinned(database, selection)
+        last = browse.last_row(database)  # what fails while we work is not what the operator chose
+    except NoStore as error:
+        if selection.ids:
+            raise NotFound(str(error)) from None
+        return 0
+    total, entry = 0, None
+    for ids in browse.pieces(database, selection, browse.PIECE):
+        with database.transaction() as connection:
+            queues = change(connection, [row for row in ids if row <= last])
+            if queues:
+                total += len(queues)
+                entry = browse.record(connection, who, action, _describe(selection), total, entry)
+                counts.forget_census(connection)
+        if queues:
+            database.announce(*set(queues))
+        if ids[-1] >= last:
+            break
+    if total < len(set(selection.ids)) and not selection.limit:
+        raise NotFound(f"{total} of {len(selection.ids)} done: the others are in work, or someone else was first")
+    return total
+
+
+def _describe(selection: Selection) -> str:
+    queues = ", ".join(name for name in selection.queues or () if not name.endswith(staged("")))
+    terms = {
+        "in": queues,
+        "ids": ", ".join(selection.ids),
+        "matching": selection.error or selection.cause or selection.search,
+    }
+    return " ".join([selection.state, *(f"{word} {text}" for word, text in terms.items() if text)])
