@@ -1,0 +1,119 @@
+"""What STOMP lacks on Artemis: message types, a way to see that a queue is empty, and exclusive consumers."""
+
+import json
+from collections.abc import Callable
+from time import monotonic
+
+from bridge.transports.stomp import mapping
+from bridge.transports.stomp.classic import Verdict
+from bridge.transports.stomp.connection import Connection, Link, Refused, Silent
+from bridge.transports.stomp.frames import Broken, Frame
+from bridge.transports.stomp.settings import StompQueue
+
+_REPLIES = "queue-bridge.replies"
+_ASK_AGAIN = 3600.0
+_PING_EVERY = 0.5
+
+
+def is_doubtful(frame: Frame) -> bool:
+    """Artemis reads every body but bytes as text. An Object comes out empty; a Map empty, or with a NUL in front."""
+    _, headers, body, _ = frame
+    if body:
+        return body[0] == 0 and mapping.is_artemis_text(headers)
+    from_stomp = "receipt" in headers or mapping.has_length(headers, body)
+    return not from_stomp or mapping.is_from_jms(headers)
+
+
+def verdict(frame: Frame, settings: StompQueue) -> Verdict:
+    if frame[2]:
+        return "a JMS MapMessage or StreamMessage, which Artemis cannot show over STOMP"
+    if settings.empty_messages == "deliver":
+        return b""
+    return 'it shows no body, but may be a JMS Map, Object or Stream; if none is sent, set empty_messages = "deliver"'
+
+
+def queue_name(settings: StompQueue) -> str:
+    return settings.physical_name if settings.topic is None else f"{settings.owner}.{settings.subscription}"
+
+
+class Counters:
+    """A queue's counters, from the management address. It takes the `manage` permission."""
+
+    def __init__(self, settings: StompQueue) -> None:
+        self._resource = f"queue.{queue_name(settings)}"
+        self._link = Link(settings, "look")
+        self._refused_until = 0.0
+
+    def read(self, *names: str) -> list[int] | None:
+        """None if the broker will not tell."""
+        if monotonic() < self._refused_until:
+            return None
+        try:
+            connection = self._link.connect()
+            with connection.turn:
+                return self._ask(connection, names)
+        except (Refused, Silent, ValueError):
+            self._refused_until = monotonic() + _ASK_AGAIN
+            self._link.release()
+        except Broken:
+            pass
+        return None
+
+    def _ask(self, connection: Connection, names: tuple[str, ...]) -> list[int]:
+        with connection.mailbox() as (name, mailbox):
+            options = {"subscription-type": "MULTICAST", "receipt": name}
+            connection.subscribe(_REPLIES, name, "auto", options)
+            mailbox.get()
+            try:
+                counts = []
+                for attribute in names:
+                    tag = connection.new_name()
+                    request = {"_AMQ_ResourceName": self._resource, "_AMQ_Attribute": attribute, "reply-to": _REPLIES}
+                    connection.send("activemq.management", "", headers={**request, "correlation-id": tag}, receipt=name)
+                    while (reply := mailbox.get())[1].get("correlation-id") != tag:
+                        pass
+                    (count,) = json.loads(reply[2])
+                    counts.append(int(count))
+                return counts
+            finally:
+                connection.unsubscribe(name)
+
+    def close(self) -> None:
+        self._link.release()
+
+
+class Lock:
+    """Held by one bridge at a time, for as long as its connection lives.
+
+    Every contender reads a queue of its own kind and pings it in one message group. The broker gives a group to a
+    single consumer until that one leaves, so whoever gets a ping holds the lock.
+    """
+
+    def __init__(self, connection: Connection, settings: StompQueue, wake: Callable[[], None]) -> None:
+        self._connection, self._wake = connection, wake
+        self._address = f"queue-bridge.lock.{queue_name(settings)}"
+        self._pinged = monotonic()
+        self.name = connection.new_name()
+        self.is_ours = False
+
+    def contend(self) -> None:
+        self._connection.routes[self.name] = self._hear
+        headers = {"id": self.name, "destination": self._address, "subscription-type": "ANYCAST", "ack": "auto"}
+        try:
+            self._connection.ask("SUBSCRIBE", headers)
+            self._connection.ask("SEND", self._ping())
+        except Refused as error:
+            raise Refused(f"an exclusive consumer on Artemis needs the queue {self._address}: {error}") from None
+
+    def _ping(self) -> dict[str, str]:
+        return {"destination": self._address, "destination-type": "ANYCAST", "JMSXGroupID": "lock"}
+
+    def _hear(self, frames: list[Frame]) -> None:
+        if self.is_ours:
+            return
+        self.is_ours = bool(frames)
+        if frames or self._connection.wire.fault:
+            self._wake()
+        elif monotonic() - self._pinged > _PING_EVERY:
+            self._pinged = monotonic()
+            self._connection.send_frame("SEND", self._ping())

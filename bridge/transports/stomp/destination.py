@@ -1,0 +1,248 @@
+"""Sends in transactions: one disk sync a batch, and nothing left behind by a batch that a full broker stalls."""
+
+import re
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+
+from bridge.contracts import SKIPPED, Delivery, Destination, Done, Down, Outcome, Reject, Report, Unavailable, Unknown
+from bridge.transports.stomp import mapping
+from bridge.transports.stomp.connection import Connection, Link, as_outage, complaint, require_sound
+from bridge.transports.stomp.frames import Frame, escape
+from bridge.transports.stomp.settings import StompQueue
+
+_BATCH = 500
+_BATCH_BYTES = 2**19
+_CRAMPED_FOR = 600.0
+
+# The brokers give no error codes.
+_TOO_LARGE = re.compile(r"maximum (frame size|data length)")
+_NEVER = re.compile(r"too (big|large)|bigger than|exceeds the|AMQ149005|AMQ229253", re.I)
+_NOT_NOW = re.compile(r"not authori[sz]ed|permission|is full|limit reached|usage manager|does not exist", re.I)
+_SPACE_CAME = "completed while waiting for space"
+
+
+@dataclass
+class _Batch:
+    name: str
+    transaction: str
+    deliveries: list[Delivery] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    end: int = 0  # of its frames in the connection's stream
+    accepted: int = 0
+    committing: bool = False
+
+
+class StompDestination(Destination):
+    """At most two batches are under way. One is committed once each SEND has its receipt, and the one before is safe.
+
+    A COMMIT alone proves nothing: both brokers commit what is left of a transaction in which a SEND failed.
+    """
+
+    def __init__(self, settings: StompQueue) -> None:
+        self._settings = settings
+        self._link = Link(settings, "produce")
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+        self._waiting: deque[Delivery] = deque()
+        self._batches: deque[_Batch] = deque()
+        self._fault: str | None = None
+        self._room = self._ceiling = _BATCH_BYTES  # for one batch; less while the destination is short of space
+        self._cramped_until = self._moved = 0.0
+        self._written = 0
+
+    def open(self, report: Report) -> None:
+        settings = self._settings
+        with as_outage(settings):
+            require_sound(settings, "destination")
+            connection = self._link.connect()
+        self._report, self._fault, self._connection = report, None, connection
+        self._opening = f"SEND\ndestination:{escape(settings.address(connection.artemis))}\n"
+        if connection.artemis:
+            self._opening += f"destination-type:{'ANYCAST' if settings.topic is None else 'MULTICAST'}\n"
+
+    def submit(self, deliveries: Sequence[Delivery]) -> None:
+        with self._lock:
+            self._waiting.extend(deliveries)
+            self._advance()
+
+    def recall(self) -> None:
+        with self._lock:
+            self._give_up_waiting(SKIPPED)
+
+    def check(self) -> None:
+        if fault := self._fault or (self._connection and self._connection.wire.fault):
+            raise Down(f"{self._settings.key}: {fault}")
+
+    def patience(self) -> float:
+        return max(30.0, self._settings.send_timeout + 5)
+
+    def close(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+            self._abort()
+            while self._batches:
+                self._forget(self._batches.pop())
+            self._connection = None
+        self._link.release()
+
+    def _advance(self) -> None:
+        connection = self._connection
+        if connection and not connection.wire.fault and not self._fault:
+            if self._batches and not (first := self._batches[0]).committing and first.accepted == len(first.sizes):
+                first.committing = True
+                connection.commit(first.transaction, receipt=first.name)
+            while self._waiting and len(self._batches) < (2 if self._room == _BATCH_BYTES else 1):
+                self._send(connection)
+        elif connection and connection.wire.fault and self._batches:
+            self._lose(connection.wire.fault)
+        else:
+            fault = self._fault or (connection and connection.wire.fault) or "not connected"
+            self._give_up_waiting(Down(f"{self._settings.key}: {fault}"))
+
+    def _send(self, connection: Connection) -> None:
+        spare = connection.spare_transactions
+        with connection.turn:
+            batch = _Batch(connection.new_name(), spare.pop() if spare else connection.new_name())
+        opening = f"{self._opening}transaction:{batch.transaction}\nreceipt:{batch.name}.".encode()
+        parts, total = [f"BEGIN\ntransaction:{batch.transaction}\n\n\0".encode()], 0
+        while self._waiting and len(batch.sizes) < _BATCH and total < self._room:
+            delivery = self._waiting.popleft()
+            body = delivery.message.body or b""
+            try:
+                lines = mapping.to_lines(mapping.to_headers(delivery.message, connection.artemis))
+                size = len(opening) + len(lines) + len(body)
+                if size > self._settings.max_message_size:
+                    raise Reject(f"it has {size:,} bytes; max_message_size is {self._settings.max_message_size:,}")
+            except (Reject, ValueError, OverflowError) as error:
+                self._reject(delivery, str(error))
+                continue
+            parts += (b"%b%d\n%b\n" % (opening, len(batch.sizes), lines), body, b"\0")
+            batch.deliveries.append(delivery)
+            batch.sizes.append(size)
+            total += size
+        if not batch.sizes:
+            spare.append(batch.transaction)
+            return
+        if not self._batches:
+            self._moved = monotonic()
+        self._batches.append(batch)
+        connection.routes[batch.name] = lambda frames: self._hear(batch, frames)
+        connection.wire.send(b"".join(parts))
+        batch.end = connection.wire.queued
+        if connection.wire.fault:  # its last tick may have come before the route was there
+            self._lose(connection.wire.fault)
+
+    def _hear(self, batch: _Batch, frames: list[Frame]) -> None:
+        with self._lock:
+            if not self._connection or not any(batch is each for each in self._batches):
+                return
+            written = self._connection.wire.written
+            if frames or self._written < min(written, self._batches[0].end):  # a slow upload is progress too
+                self._moved = monotonic()
+            self._written = written
+            for frame in frames:
+                if frame[0] == "ERROR":
+                    self._refused(batch, frame)
+                    break
+                if batch.committing:
+                    self._committed()
+                    break
+                batch.accepted += 1
+            if self._batches and monotonic() - self._moved > self._settings.send_timeout:
+                self._stalled()
+            self._advance()
+
+    def _committed(self) -> None:
+        batch = self._batches.popleft()
+        self._forget(batch, reusable=True)
+        if monotonic() > self._cramped_until:
+            self._ceiling = _BATCH_BYTES
+        self._room = min(2 * max(self._room, batch.sizes[0]), self._ceiling)
+        self._report(batch.deliveries, Done.DELIVERED)
+
+    def _refused(self, batch: _Batch, frame: Frame) -> None:
+        assert self._connection
+        reason = complaint(frame)
+        if batch.committing:
+            self._fail(f"the commit failed: {reason}")
+            return
+        culprit = batch.deliveries[int(frame[1]["receipt-id"].partition(".")[2])]
+        if _SPACE_CAME in reason:  # Classic cannot resume a transaction that it has held up
+            self._make_room()
+            self._waiting.extendleft(reversed(self._abort()))
+            return
+        self._link.alone = True
+        others = [delivery for delivery in self._abort() if delivery is not culprit]
+        self._waiting.extendleft(reversed(others))
+        if _NOT_NOW.search(reason):
+            self._waiting.appendleft(culprit)
+            self._fault = f"{self._settings.address()} refuses messages: {reason}"
+            self._fail(self._fault)
+        elif _NEVER.search(reason):
+            self._reject(culprit, reason)
+        else:
+            self._report([culprit], Unavailable(f"{self._settings.key}: the broker refused a message: {reason}"))
+            self._give_up_waiting(SKIPPED)
+
+    def _stalled(self) -> None:
+        self._make_room()
+        self._link.alone = True
+        waited = self._settings.send_timeout
+        self._fail(f"{self._settings.address()} has confirmed nothing for {waited:g} s; it or the broker may be full")
+
+    def _make_room(self) -> None:
+        """Start again from one message. Uncommitted ones take up space too, so stay well below what fitted."""
+        if fitted := sum(sum(batch.sizes[: batch.accepted]) for batch in self._batches):
+            self._ceiling, self._cramped_until = min(fitted // 2 + 1, _BATCH_BYTES - 1), monotonic() + _CRAMPED_FOR
+        self._room = 1
+
+    def _fail(self, reason: str) -> None:
+        """Only a batch that was being committed can have arrived."""
+        self._fault = reason
+        self._waiting.extendleft(reversed(self._abort()))
+        if self._batches:
+            self._forget(batch := self._batches.pop())
+            self._report(batch.deliveries, Unknown(f"{self._settings.key}: {reason}"))
+        self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))
+
+    def _lose(self, reason: str) -> None:
+        sent: list[tuple[int, Delivery]] = []
+        while self._batches:
+            self._forget(batch := self._batches.popleft())
+            sent += zip(batch.sizes, batch.deliveries, strict=True)
+        if _TOO_LARGE.search(reason):
+            # Classic does not say which. If others share the connection, the next try, alone, will tell.
+            if self._link.is_sole_user():
+                sent.remove(largest := max(sent, key=lambda each: each[0]))
+                self._reject(largest[1], f"{largest[0]:,} bytes: {reason}")
+            self._link.alone = True
+        if sent:
+            self._report([delivery for _, delivery in sent], Unknown(f"{self._settings.key}: {reason}"))
+        self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))
+
+    def _abort(self) -> list[Delivery]:
+        """Rolls back the batches that are not being committed, and returns their deliveries in order."""
+        deliveries: list[Delivery] = []
+        while self._connection and self._batches and not self._batches[-1].committing:
+            batch = self._batches.pop()
+            self._connection.abort(batch.transaction)
+            self._forget(batch, reusable=True)
+            deliveries[:0] = batch.deliveries
+        return deliveries
+
+    def _forget(self, batch: _Batch, reusable: bool = False) -> None:
+        assert self._connection
+        del self._connection.routes[batch.name]
+        if reusable:
+            self._connection.spare_transactions.append(batch.transaction)
+
+    def _reject(self, delivery: Delivery, reason: str) -> None:
+        self._report([delivery], Reject(f"{self._settings.key}: the broker cannot take this message: {reason}"))
+
+    def _give_up_waiting(self, outcome: Outcome) -> None:
+        if self._waiting:
+            self._report(list(self._waiting), outcome)
+            self._waiting.clear()

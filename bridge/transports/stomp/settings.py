@@ -1,0 +1,90 @@
+"""The keys of a queue or topic on ActiveMQ."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from bridge.contracts import Destination, Source
+from bridge.message import MAX_BODY, Message
+from bridge.settings import Duration, Size, Text, Tls
+from bridge.transports.queue import Queue
+
+# The brokers read these as lists, wildcards or options, and trim outer spaces.
+_UNSAFE_NAME = re.compile(r"[,*>#?\x00-\x1f]|^[\s/]|\s$|^$")
+
+
+class StompQueue(Queue):
+    tls: Tls | None = Field(None, description="Certificates for stomp+ssl; default: trust the system's CAs")
+    topic: Text | None = Field(None, description="A topic on the broker, in place of a queue")
+    subscription: Text | None = Field(None, description="Name of the durable subscription that reads the topic")
+    client_id: Text | None = Field(
+        None, description="JMS client id that owns the subscription; default: queue-bridge.TOPIC.SUBSCRIPTION"
+    )
+    heartbeat: Duration = Field(
+        10.0, ge=0.5, description="Time between heartbeats; a connection that is silent for three is broken"
+    )
+    send_timeout: Duration = Field(
+        30.0, gt=0, description="How long the broker may leave messages unconfirmed before that is an outage"
+    )
+    max_message_size: Size = Field(
+        MAX_BODY, description="A larger message, headers included, is not sent and becomes a dead letter"
+    )
+    empty_messages: Literal["hold", "deliver"] = Field(
+        "hold",
+        description="What to do with a JMS message that shows no body and may be a StreamMessage (on Artemis, an "
+        'ObjectMessage too): "hold" leaves it on the broker, "deliver" takes it as empty and loses any such content',
+    )
+
+    @property
+    def physical_name(self) -> str:
+        return self.name.removeprefix("/queue/") if self.topic is None else self.topic.removeprefix("/topic/")
+
+    @property
+    def owner(self) -> str:
+        """The client id under which the broker keeps the durable subscription."""
+        return self.client_id or f"queue-bridge.{self.physical_name}.{self.subscription}"
+
+    def address(self, artemis: bool = False) -> str:
+        """As the `destination` header has it."""
+        prefix = "" if artemis else "/queue/" if self.topic is None else "/topic/"
+        return prefix + self.physical_name
+
+    def source(self, *, exclusive: bool = False) -> Source:
+        from bridge.transports.stomp.source import StompSource
+
+        return StompSource(self, exclusive)
+
+    def destination(self) -> Destination:
+        from bridge.transports.stomp.destination import StompDestination
+
+        return StompDestination(self)
+
+    def peek(self) -> Iterator[Message]:
+        from bridge.transports.stomp.classic import peek
+
+        return peek(self)
+
+    def faults(self, role: Literal["source", "destination"]) -> list[str]:
+        faults = []
+        if self.topic is None and self.name.startswith("/topic/"):
+            faults.append(f"name {self.name!r} is a topic; write topic = {self.name.removeprefix('/topic/')!r}")
+        elif _UNSAFE_NAME.search(self.physical_name):
+            faults.append(
+                f"{'name' if self.topic is None else 'topic'} {self.physical_name!r} must name one destination: "
+                "no , * > # ? or control character, no / in front and no space at either end"
+            )
+        if self.topic is None and (self.subscription or self.client_id):
+            faults.append("subscription and client_id need a topic")
+        if self.topic is not None and role == "source" and not self.subscription:
+            faults.append("a topic keeps nothing while the bridge is away; name a durable subscription to read it")
+        if not self.owner.isprintable():
+            faults.append("subscription and client_id cannot hold control characters")
+        if self.tls and str(self.url).lower().startswith("stomp://"):
+            faults.append("tls is set, but a stomp:// url is not encrypted; write stomp+ssl://")
+        return faults
+
+    def place(self, role: Literal["source", "destination"]) -> str:
+        reader = f" {self.owner} {self.subscription}" if role == "source" and self.topic is not None else ""
+        return f"{self.url} {self.address()}{reader}"
