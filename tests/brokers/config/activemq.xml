@@ -7,6 +7,17 @@
   <bean class="org.springframework.context.support.PropertySourcesPlaceholderConfigurer"/>
 
   <broker xmlns="http://activemq.apache.org/schema/core" brokerName="test" dataDirectory="${activemq.data}" useJmx="false">
+    <!-- A queue named small.* is full at 1 MB. -->
+    <destinationPolicy>
+      <policyMap>
+        <policyEntries>
+          <policyEntry queue="small.>" memoryLimit="1mb" producerFlowControl="true">
+            <pendingQueuePolicy><vmQueueCursor/></pendingQueuePolicy>
+          </policyEntry>
+        </policyEntries>
+      </policyMap>
+    </destinationPolicy>
+
     <persistenceAdapter>
       <kahaDB directory="${activemq.data}/kahadb"/>
     </persistenceAdapter>

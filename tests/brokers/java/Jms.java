@@ -29,7 +29,8 @@ public class Jms {
     }
 
     static List<String> send(Session session, Queue queue, List<Map<String, Object>> specs) throws JMSException {
-        MessageProducer producer = session.createProducer(queue);
+        String to = queue.getQueueName();
+        MessageProducer producer = session.createProducer(to.startsWith("/topic/") ? session.createTopic(to.substring(7)) : queue);
         var ids = new ArrayList<String>();
         for (var spec : specs) {
             Message message = create(session, (String) spec.getOrDefault("kind", "text"), unpack(spec.get("body")));
