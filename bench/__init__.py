@@ -1,0 +1,1 @@
+"""Benchmarks against real brokers, side by side with other tools: `python -m bench --help`."""
