@@ -36,10 +36,16 @@ def _look_up(reference: re.Match[str], folder: Path) -> str:
         return "${"
     if name.startswith("file:"):
         path = folder / os.path.expandvars(name[5:])
+        if "CREDENTIALS_DIRECTORY" in os.environ and not os.access(path, os.R_OK):
+            # systemd gives a service copies of root's files, and calls that of secrets/db "secrets_db".
+            copy = Path(os.environ["CREDENTIALS_DIRECTORY"], f"{path.parent.name}_{path.name}")
+            path = copy if copy.exists() else path
         try:
             return path.read_text("utf-8-sig").rstrip("\r\n")
         except (OSError, UnicodeError) as error:
             raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 'not UTF-8 text')}") from None
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError("expected ${NAME} or ${file:PATH}; there are no default values")
     if name not in os.environ:
         raise ValueError(f"the environment variable {name} is not set (export it, or use --env-file)")
     return os.environ[name]

@@ -45,6 +45,12 @@ def folder_of(info: ValidationInfo) -> Path:
 def _string(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("expected text in quotes")
+    if "\0" in value:
+        raise ValueError("cannot hold a zero character")
+    if "${" in secrets.REFERENCE.sub("", value):
+        raise ValueError("${ has no closing }; for a plain ${, write $${")
+    if re.search(r"://[^/@]*:\$[A-Z][A-Z_0-9]*@", value):
+        raise ValueError("a variable needs braces, as in ${NAME}; for a password that starts with $, write %24")
     return value
 
 
@@ -71,9 +77,11 @@ def _amount(text: str, units: dict[str, Any]) -> float | None:
 
 def parse_duration(value: Any) -> float:
     """Seconds. A bare number is refused, since half of the field reads it as milliseconds."""
-    seconds = 0.0 if value in (0, "0") else _amount(str(value), _SECONDS)
-    if seconds is None or seconds > 3650 * 86400:
-        raise ValueError(f'{value!r} is not a duration of up to ten years; write "500ms", "30s", "5m", "1h30m" or "2d"')
+    seconds = 0.0 if str(value) in ("0", "0.0") else _amount(str(value), _SECONDS)
+    if seconds is None:
+        raise ValueError(f'{value!r} is not a duration; write it with a unit: "500ms", "30s", "5m", "1h30m" or "2d"')
+    if seconds > 3650 * 86400:
+        raise ValueError(f"{value!r} is over the limit of ten years")
     return seconds
 
 
@@ -87,7 +95,7 @@ def span(seconds: float) -> str:
 
 def parse_size(value: Any) -> int:
     size = value if type(value) is int else _amount(str(value), _BYTES)
-    if size is None or size <= 0:
+    if size is None or not 1 <= size < 2**63:
         raise ValueError(f'{value!r} is not a size; write a number of bytes, "512KiB" or "10MiB"')
     return int(size)
 
@@ -96,8 +104,9 @@ Text = Annotated[str, BeforeValidator(_text)]  # ${VAR} is filled in at once
 File = Annotated[Path, BeforeValidator(lambda value, info: folder_of(info) / _text(value, info))]
 Secret = Annotated[secrets.Secret, _lazy(secrets.Secret), _TEXT_SCHEMA]
 Url = Annotated[secrets.Url, _lazy(secrets.Url), _TEXT_SCHEMA]
-Duration = Annotated[float, BeforeValidator(parse_duration), _TEXT_SCHEMA]
-Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": ["string", "integer"]})]
+_DURATION_SCHEMA = {"type": "string", "x-unit": "duration", "pattern": r"^(0|( *[0-9.]+ *(ms|[smhdw]))+)$"}
+Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION_SCHEMA)]
+Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": ["string", "integer"], "x-unit": "size"})]
 
 
 class Tls(Settings):

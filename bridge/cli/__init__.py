@@ -17,7 +17,7 @@ def main() -> None:
 
 
 for command in (
-    *(run.run, setup.check, setup.init, setup.demo, setup.schema),
+    *(run.run, setup.check, setup.init, setup.demo, setup.reload, setup.schema),
     *(messages.post, messages.peek, messages.delete, messages.try_),
     *(watch.status, watch.reports, watch.pause, watch.resume),
     *(failures.dead, failures.retries),

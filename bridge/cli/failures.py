@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from bridge.cli.messages import content_of, content_options, print_message
-from bridge.cli.options import config_options, json_option, open_bridge
+from bridge.cli.options import completer, config_options, json_option, open_bridge
 from bridge.cli.output import complain, local, plural, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -37,8 +37,12 @@ def selecting(state: "State", *, changes: bool = False) -> Callable[[Callable[..
         @config_options
         @click.argument("ids", nargs=-1)
         @click.option("--all", "everything", is_flag=True, help="Every one.")
-        @click.option("--rule", "rules", multiple=True, help="Those of this rule; takes globs.")
-        @click.option("--queue", "queues", multiple=True, help="Those from this queue.")
+        @click.option(
+            "--rule", "rules", multiple=True, shell_complete=completer("rules"), help="Those of this rule; takes globs."
+        )
+        @click.option(
+            "--queue", "queues", multiple=True, shell_complete=completer("queues"), help="Those from this queue."
+        )
         @click.option("--error", help="Those whose error has this text in it.")
         @click.option("--since", help="Those that failed since this time, or in the last 2h, 30m...")
         @click.option("--limit", type=click.IntRange(1), help="At most this many, oldest first.")

@@ -1,7 +1,5 @@
 """The post, peek, delete and try commands."""
 
-import io
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -9,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from bridge.cli.options import F, config_loader, config_options, json_option, open_bridge
+from bridge.cli.options import F, completer, config_loader, config_options, json_option, open_bridge
 from bridge.cli.output import complain, plural, print_json, say
 from bridge.message import MAX_BODY, Message, to_json
 
@@ -30,7 +28,7 @@ def _parameters(context: click.Context, option: click.Parameter, pairs: Sequence
         try:
             parameters[name.removesuffix(":")] = values.loads(text) if name.endswith(":") else text
         except ValueError as error:
-            raise click.BadParameter(f"{pair!r}: {error}; for text, write {name[:-1]}={text}") from None
+            raise click.BadParameter(f"{pair!r:.80}: {error}; for text, write {name[:-1]}={text:.40}") from None
     return parameters
 
 
@@ -50,7 +48,9 @@ def content_of(body: str | None, file: IO[bytes] | None) -> dict[str, Any]:
     if body is not None and file:
         raise click.UsageError("give --body or --file, not both")
     if file:
-        return {"body": file.read(MAX_BODY + 1), "is_text": False}
+        if len(content := file.read(MAX_BODY + 1)) > MAX_BODY:
+            raise click.BadParameter(f"the body is over the limit of {MAX_BODY >> 20} MiB", param_hint="--file")
+        return {"body": content, "is_text": False}
     return {} if body is None else {"body": body.encode(errors="surrogateescape"), "is_text": True}
 
 
@@ -62,7 +62,7 @@ def _field_options(command: F) -> F:
 
 @click.command()
 @config_options
-@click.argument("queue")
+@click.argument("queue", shell_complete=completer("queues"))
 @content_options
 @click.option("--jsonl", type=click.File("rb"), help="Many messages in their JSON form, one a line; - for stdin.")
 @_field_options
@@ -93,16 +93,13 @@ def _checked_first(file: IO[bytes]) -> Iterator[Message]:
     """Reads the file twice, so that one bad line posts nothing and the mended file can simply be posted again."""
     from bridge.operations import jsonl
 
-    name = file.name
-    if not file.seekable():
-        piped, file = file, click.get_current_context().with_resource(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(piped, file)
-        file.seek(0)
-    text, start = io.TextIOWrapper(file, "utf-8-sig"), file.tell()
-    for _ in jsonl.read(text, name):
+    copy = None if file.seekable() else click.get_current_context().with_resource(tempfile.TemporaryFile())  # noqa: SIM115
+    again = copy or file
+    start = again.tell()
+    for _ in jsonl.read(file, file.name, copy):
         pass
-    text.seek(start)
-    return jsonl.read(text, name)
+    again.seek(start)
+    return jsonl.read(again, file.name)
 
 
 def print_message(item: "Stored | Message") -> None:
@@ -116,7 +113,7 @@ def print_message(item: "Stored | Message") -> None:
 
 @click.command()
 @config_options
-@click.argument("queue")
+@click.argument("queue", shell_complete=completer("queues"))
 @click.option("--id", "wanted", help="Only the message with this id, or this original id.")
 @click.option("--limit", type=click.IntRange(0), default=10, show_default=True, help="How many; 0 for all.")
 @json_option
@@ -139,7 +136,7 @@ def peek(queue: str, wanted: str | None, limit: int, as_json: bool) -> None:
 
 @click.command()
 @config_options
-@click.argument("queue")
+@click.argument("queue", shell_complete=completer("queues"))
 @click.argument("ids", nargs=-1, required=True)
 def delete(queue: str, ids: Sequence[str]) -> None:
     """Remove messages from a database queue, by the ids that peek shows."""
@@ -148,8 +145,8 @@ def delete(queue: str, ids: Sequence[str]) -> None:
 
 @click.command("try")
 @config_options
-@click.argument("rule")
-@click.option("--jsonl", type=click.File("r", "utf-8-sig"), required=True, help="Sample messages; - for stdin.")
+@click.argument("rule", shell_complete=completer("rules"))
+@click.option("--jsonl", type=click.File("rb"), required=True, help="Sample messages; - for stdin.")
 @json_option
 def try_(rule: str, jsonl: Any, as_json: bool) -> None:
     """Show what a rule's steps and filters make of sample messages. Sends nothing; lookups are really made."""

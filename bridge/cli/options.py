@@ -50,30 +50,33 @@ def config_path() -> Path:
 def config_loader(*, thorough: bool = False) -> "Callable[[], Config]":
     """Reads the env file and the config afresh at each call. The real environment wins over the file."""
     from bridge.config import load
+    from bridge.config.files import read_variables
 
     path, env_file = config_path().absolute(), click.get_current_context().meta.get("env_file")
     inherited = set(os.environ)
 
     def read() -> "Config":
         if env_file:
-            os.environ.update({name: value for name, value in _read_env(env_file).items() if name not in inherited})
+            variables = read_variables(Path(env_file))
+            os.environ.update({name: value for name, value in variables.items() if name not in inherited})
         return load(path, thorough=thorough)
 
     return read
 
 
-def _read_env(path: str) -> dict[str, str]:
-    from dotenv import dotenv_values
+def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Completes the names of the config's "queues" (and topics) or "rules" in a shell."""
 
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            return {
-                name: value
-                for name, value in dotenv_values(stream=file, interpolate=False).items()
-                if value is not None
-            }
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"--env-file {path}: {getattr(error, 'strerror', 'not UTF-8 text')}") from None
+    def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+        try:
+            with context.scope(cleanup=False):
+                config = config_loader()()
+        except BridgeError:
+            return []
+        names = config.rules if kind == "rules" else [*config.queues, *config.topics]
+        return [name for name in names if name.startswith(start)]
+
+    return complete
 
 
 def open_bridge() -> "Bridge":

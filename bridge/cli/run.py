@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from bridge.cli.options import F, config_loader, config_options
+from bridge.cli.options import F, completer, config_loader, config_options
 from bridge.cli.output import complain, plural
 from bridge.contracts import BridgeError
 
@@ -26,7 +26,14 @@ def log_options(command: F) -> F:
 @click.command()
 @config_options
 @click.option("--instance", metavar="NAME", help="This instance's name in status. Default: host and process id.")
-@click.option("--rule", "patterns", metavar="RULE", multiple=True, help="Run only these rules; takes globs.")
+@click.option(
+    "--rule",
+    "patterns",
+    metavar="RULE",
+    multiple=True,
+    shell_complete=completer("rules"),
+    help="Run only these rules; takes globs.",
+)
 @click.option("--drain", is_flag=True, help="Exit once nothing due is left: 0 if all was delivered, 3 if some stay.")
 @log_options
 def run(instance: str | None, patterns: Sequence[str], drain: bool, log_format: str, log_level: str) -> None:

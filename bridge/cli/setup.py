@@ -1,5 +1,6 @@
-"""The check, init, demo and schema commands."""
+"""The check, init, demo, reload and schema commands."""
 
+import json
 import sys
 from importlib.resources import files
 
@@ -53,10 +54,27 @@ def demo() -> None:
     show()
 
 
+@click.command(hidden=True)
+@click.argument("pid", type=click.IntRange(1, 2**31 - 1))
+def reload(pid: int) -> None:
+    """For a unit's ExecReload: make that process read its config again, and fail if it refuses."""
+    from bridge.engine import systemd
+
+    say(systemd.reload(pid))
+
+
 @click.group()
 @config_options
 def schema() -> None:
-    """The store's tables."""
+    """The store's tables, and the config's keys."""
+
+
+@schema.command("config")
+def config_() -> None:
+    """Print a JSON Schema of the config, for editors."""
+    from bridge.config.reference import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))
 
 
 @schema.command("print")

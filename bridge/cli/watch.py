@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from bridge.cli.options import config_options, json_option, open_bridge
+from bridge.cli.options import completer, config_options, json_option, open_bridge
 from bridge.cli.output import ago, complain, local, print_json, print_table, say
 
 
 @click.command()
 @config_options
-@click.argument("rules", nargs=-1)
+@click.argument("rules", nargs=-1, shell_complete=completer("rules"))
 @click.option("--check", is_flag=True, help="Exit 1 if a rule is not moving, or messages are dead, held or overdue.")
 @json_option
 def status(rules: Sequence[str], check: bool, as_json: bool) -> None:
@@ -60,7 +60,7 @@ def print_status(rows: Sequence[dict[str, Any]]) -> None:
 
 @click.command()
 @config_options
-@click.argument("rules", nargs=-1)
+@click.argument("rules", nargs=-1, shell_complete=completer("rules"))
 @click.option("--limit", type=click.IntRange(1, 10**9), default=50, show_default=True, help="How many of the latest.")
 @json_option
 def reports(rules: Sequence[str], limit: int, as_json: bool) -> None:
@@ -105,7 +105,7 @@ def _set_paused(patterns: Sequence[str], *, paused: bool) -> None:
 
 @click.command()
 @config_options
-@click.argument("rules", nargs=-1, required=True)
+@click.argument("rules", nargs=-1, required=True, shell_complete=completer("rules"))
 def pause(rules: Sequence[str]) -> None:
     """Stop rules from starting on messages, on every instance and across restarts."""
     _set_paused(rules, paused=True)
@@ -113,7 +113,7 @@ def pause(rules: Sequence[str]) -> None:
 
 @click.command()
 @config_options
-@click.argument("rules", nargs=-1, required=True)
+@click.argument("rules", nargs=-1, required=True, shell_complete=completer("rules"))
 def resume(rules: Sequence[str]) -> None:
     """Let paused rules go on."""
     _set_paused(rules, paused=False)

@@ -1,5 +1,6 @@
 """Collects what is wrong with a config, each fault as one line that starts with its key."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -8,17 +9,39 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from bridge.contracts import ConfigError
+from bridge.settings import parse_duration
 
 Model = TypeVar("Model", bound=BaseModel)
 _EXPECTED = {"dict": "a table", "model": "a table", "list": "a list", "tuple": "a list", "string": "text in quotes"}
 _EXPECTED |= {"int": "a whole number", "float": "a number", "bool": "true or false"}
+_BOUNDS = {"greater_than": "more than", "greater_than_equal": "at least", "less_than_equal": "at most"}
+_UNION_BRANCH = re.compile(r"bool|int|str|function-.*\]")
+# Keys that other tools have, or that belong a level down.
+_INSTEAD = {
+    **dict.fromkeys(("source", "input"), ("from", "did you mean 'from'?")),
+    **dict.fromkeys(("destination", "dest", "target", "output"), ("to", "did you mean 'to'?")),
+    **dict.fromkeys(("workers", "concurrency", "threads"), ("consumers", "did you mean 'consumers'?")),
+    **dict.fromkeys(("filter", "selector"), ("steps", 'write steps = [{ drop_unless = "..." }], or use a topic')),
+    **dict.fromkeys(("attempts", "retries", "delay"), ("retry", 'write retry = { attempts = 5, delay = "1m" }')),
+    **dict.fromkeys(
+        ("host", "port", "user", "username", "password"),
+        ("url", "it goes in the url: scheme://user:password@host:port"),
+    ),
+    "timeout": ("task", 'it goes in the task: task = { ..., timeout = "5m" }'),
+    "queue": ("name", "did you mean 'name'?"),
+}
 
 
 def did_you_mean(word: object, choices: Iterable[str], *, or_list: bool = False) -> str:
     lowered = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(str(word).lower().replace("-", "_"), lowered, 1):
+    if close := get_close_matches(str(word).lower().replace("-", "_")[:200], lowered, 1, 0.65):
         return f"; did you mean {lowered[close[0]]!r}?"
     return f"; expected one of: {', '.join(lowered.values())}" if or_list and 0 < len(lowered) <= 20 else ""
+
+
+def _unknown_key(name: str, known: list[str]) -> str:
+    needs, advice = _INSTEAD.get(name, ("", ""))
+    return f"unknown key; {advice}" if needs in known else f"unknown key{did_you_mean(name, known, or_list=True)}"
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:
@@ -51,17 +74,34 @@ class Faults:
         if self.lines:
             raise ConfigError(*self.lines)
 
-    def table(self, key: str, value: Any) -> dict[str, Any]:
+    def table(self, key: str, value: Any, *, of_tables: bool = False) -> dict[str, Any]:
         if isinstance(value, dict):
             return value
-        self.add(key, f"expected a table, such as [{key}]")
+        self.add(key, f"expected a table, such as [{key}{'.NAME' * of_tables}]")
         return {}
+
+    def entries(self, key: str, value: Any, own_keys: Iterable[str]) -> dict[str, Any]:
+        """The named tables under [key], without those that cannot be what was meant."""
+        found = {}
+        for name, table in self.table(key, value, of_tables=True).items():
+            if not isinstance(table, dict):
+                self.add(f"{key}.{name}", f"expected a table; each has a header with its name, such as [{key}.NAME]")
+            elif not (name.isprintable() and 0 < len(name) <= 200) or re.search("^bridge:|^dead:|/staged$", name):
+                rule = "use 1 to 200 printable characters, with no bridge: or dead: in front and no /staged at the end"
+                self.add(key, f"{name!r:.60} cannot be a name: {rule}")
+            elif table and all(isinstance(v, dict) and not did_you_mean(k, own_keys) for k, v in table.items()):
+                for inner in table:
+                    hint = f'a name with a dot needs quotes: [{key}."{name}.{inner}"]'
+                    self.add(f"{key}.{name}.{inner}", f"unknown key; {hint}")
+            else:
+                found[name] = table
+        return found
 
     def unknown(self, key: str, table: Mapping[str, Any], known: Iterable[str]) -> None:
         known = list(known)
         for name in table:
             if name not in known:
-                self.add(f"{key}.{name}".lstrip("."), f"unknown key{did_you_mean(name, known, or_list=True)}")
+                self.add(f"{key}.{name}".lstrip("."), _unknown_key(name, known))
 
     def validate(
         self, model: type[Model], table: Any, key: str, owner: Callable[[str], str] | None = None, **context: Any
@@ -73,17 +113,26 @@ class Faults:
             self.lines.update(dict.fromkeys(error.faults))
         except ValidationError as invalid:
             for fault in invalid.errors():
-                path = fault["loc"]
+                path, problem = fault["loc"], _explain(fault, _model_at(model, fault["loc"][:-1]))
+                if len(path) > 2 and fault["type"] != "extra_forbidden" and _UNION_BRANCH.fullmatch(str(path[-1])):
+                    path, problem = path[:-1], "expected text, a whole number, true or false"
                 where = owner(str(path[0])) if owner and path else key
                 where += "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-                self.add(where, _explain(fault, _model_at(model, path[:-1])))
+                self.add(where, problem)
         return None
 
 
 def _explain(fault: Any, model: type[BaseModel]) -> str:
     kind = fault["type"]
     if kind == "extra_forbidden":
-        return f"unknown key{did_you_mean(fault['loc'][-1], keys_of(model), or_list=True)}"
+        return _unknown_key(fault["loc"][-1], keys_of(model))
+    if kind in ("too_short", "string_too_short"):
+        return "cannot be empty"
+    if kind in _BOUNDS:
+        (bound,) = fault["ctx"].values()
+        field = model.model_fields.get(fault["loc"][-1])
+        timed = field and any(getattr(item, "func", None) is parse_duration for item in field.metadata)
+        return f"must be {_BOUNDS[kind]} {bound:,.12g}{'s' if timed else ''}"
     if kind == "missing":
         return "is required"
     if kind == "value_error":
@@ -92,5 +141,7 @@ def _explain(fault: Any, model: type[BaseModel]) -> str:
         choices = [choice.strip("'") for choice in fault["ctx"]["expected"].replace(" or ", ", ").split(", ")]
         return f"{fault['input']!r} is not allowed{did_you_mean(fault['input'], choices, or_list=True)}"
     if kind.endswith(("_type", "_parsing", "_from_float")) and kind.partition("_")[0] in _EXPECTED:
-        return f"expected {_EXPECTED[kind.partition('_')[0]]}"
+        inner = _model_at(model, fault["loc"][-1:])
+        keys = f" with keys such as {', '.join(keys_of(inner)[:3])}" if kind == "model_type" else ""
+        return f"expected {_EXPECTED[kind.partition('_')[0]]}{keys}"
     return str(fault["msg"]).replace("Input should", "must")

@@ -1,15 +1,16 @@
 """Reads a config file and reports all its faults at once."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bridge import secrets, transports
 from bridge.config.faults import Faults, did_you_mean
+from bridge.config.files import read_text
 from bridge.config.model import ALERTS, Alerts, Config, Daemon, Rule, RuleSettings, Store, Topic, TopicSettings
 from bridge.config.queues import Queues
 from bridge.config.relations import check_relations
@@ -21,7 +22,12 @@ from bridge.steps import Step
 from bridge.tasks import Task
 
 TABLES = ("store", "daemon", "connections", "queues", "topics", "defaults", "rules", "alerts", "server")
-MAX_SIZE = 8 * 2**20
+_INNER_TABLES = ("tls", "sasl", "options", "arguments", "subscriptions", "from", "to", "task", "retry", "for_each")
+_TOML_HINTS = {
+    "Invalid value": 'text needs straight quotes, as in name = "ORDERS"',
+    "Invalid hex|Unescaped '": "write \\\\ for a backslash, or put the text in 'single quotes'",
+    "inline table|key part": "a { table } stays on one line, with commas between its keys and none after the last",
+}
 
 
 def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
@@ -30,10 +36,17 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
     document = _read(path)
     faults = Faults(path.parent)
     faults.unknown("", document, TABLES)
-    tables = {name: faults.table(name, document.get(name, {})) for name in TABLES}
+    tables = {
+        name: faults.entries(name, document.get(name, {}), _INNER_TABLES)
+        if name in ("connections", "queues", "topics", "rules")
+        else faults.table(name, document.get(name, {}))
+        for name in TABLES
+    }
     usual = Store.model_validate({"url": "sqlite:///bridge.db"}, context={"folder": path.parent, "key": "store"})
     store = faults.validate(Store, {"url": usual.url, **tables["store"]}, "store") or usual
-    _check_store(store, faults)
+    if problem := _store_problem(store.url):
+        faults.add("store.url", problem)
+        store = usual
 
     queues = Queues(faults, tables["connections"], store.url)
     for name, table in tables["queues"].items():
@@ -43,12 +56,6 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
     for name, table in tables["rules"].items():
         rules.add(name, table)
     rules.link_dead_letters()
-    for kind in ("queues", "topics", "rules"):
-        for name in tables[kind]:
-            if not (name.isprintable() and 0 < len(name) <= 200) or name.startswith(("bridge:", "dead:")):
-                faults.add(
-                    kind, f"{name!r} cannot be a name: use 1 to 200 printable characters, and no bridge: or dead:"
-                )
 
     config = Config(
         path,
@@ -69,28 +76,29 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_SIZE + 1)
-        if len(text) > MAX_SIZE:
-            raise ConfigError(f"{path}: larger than the limit of {MAX_SIZE >> 20} MiB")
-        return tomllib.loads(text)
-    except FileNotFoundError:
-        raise ConfigError(f"{path}: no such file; name one with -c, or start one with `queue-bridge init`") from None
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        if not path.exists():
+            raise ConfigError(f"{path}: no such file; name one with -c, or start one with `queue-bridge init`")
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+        hint = next((f"; {hint}" for words, hint in _TOML_HINTS.items() if re.search(words, str(error))), "")
+        raise ConfigError(f"{path}: not valid TOML: {error}{hint}") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or str(error).partition('; use')[0]}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply") from None
 
 
-def _check_store(store: Store, faults: Faults) -> None:
-    with suppress(ConfigError):  # a missing variable is a fault only for commands that open the store
-        if store.url.scheme not in transports.SQL_SCHEMES:
-            hint = did_you_mean(store.url.scheme, transports.SQL_SCHEMES[:2], or_list=True)
-            faults.add("store.url", f"a store cannot be {store.url.scheme!r}{hint}")
+def _store_problem(url: secrets.Url) -> str | None:
+    try:
+        written = url.reveal() if url.template.lstrip().startswith("${") else url.template.strip()
+    except ConfigError:
+        return None  # a missing variable is a fault only for commands that open the store
+    scheme = re.match(r"([\w+.-]+)://", written.lower())
+    if scheme and scheme[1] not in transports.SQL_SCHEMES:
+        return f"a store cannot be {scheme[1]!r}{did_you_mean(scheme[1], transports.SQL_SCHEMES[:2], or_list=True)}"
+    if not scheme or (scheme[1] == "sqlite" and not re.fullmatch(r"(?i)sqlite:///(?!:memory:).+", written)):
+        return "write postgresql://user:password@host/db, sqlite:///relative.db or sqlite:////absolute.db"
+    return None
 
 
 def _topic(name: str, table: Any, queues: Queues, faults: Faults) -> Topic | None:
@@ -124,13 +132,19 @@ def unresolved(found: Iterable[secrets.Secret]) -> list[str]:
     return sorted(faults)
 
 
+def _code(rules: Iterable[Rule]) -> list[Step | Task]:
+    return [part for rule in rules for part in (*rule.steps, rule.target) if isinstance(part, Step | Task)]
+
+
+def code_faults(rules: Iterable[Rule]) -> list[str]:
+    """The modules, programs and certificates that the rules' steps and tasks lack."""
+    distinct = {(part.key, repr(part)): part for part in _code(rules)}  # each may cost a process; for_each repeats them
+    return [fault for part in distinct.values() for fault in part.faults()]
+
+
 def _missing(config: Config) -> list[str]:
-    parts: list[Settings] = [config.store, config.server, *config.queues.values()]
-    code = [
-        part for rule in config.rules.values() for part in (*rule.steps, rule.target) if isinstance(part, Step | Task)
-    ]
-    faults = unresolved(secret for part in (*parts, *code) for secret in part.secrets())
-    faults += [fault for part in code for fault in part.faults()]
+    parts: list[Settings] = [config.store, config.server, *config.queues.values(), *_code(config.rules.values())]
+    faults = unresolved(secret for part in parts for secret in part.secrets()) + code_faults(config.rules.values())
     for queue in config.queues.values():
         if tls := getattr(queue, "tls", None):
             try:

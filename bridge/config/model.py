@@ -1,6 +1,7 @@
 """The tables of a config file, and what they resolve to."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -103,6 +104,7 @@ class Rule:
     steps: tuple[Step, ...] = ()
     dead_of: str | None = None
     text: str = field(default="", repr=False)  # all that the config says about it, to tell a change on reload
+    folder: Path = Path()
 
     @property
     def runs_code(self) -> bool:
@@ -112,6 +114,12 @@ class Rule:
         for part in (self.source, self.target, *self.steps):
             if isinstance(part, Settings):
                 yield from part.secrets()
+
+    def references(self) -> Iterator[str]:
+        """What its variables and files hold now, also those that are no secrets."""
+        for reference in secrets.REFERENCE.finditer(self.text):
+            with suppress(ValueError):  # a command's arguments may look like references
+                yield secrets.expand(reference[0], self.folder)
 
 
 def staged(queue: str) -> str:

@@ -22,7 +22,7 @@ class Queues:
     def __init__(self, faults: Faults, connections: dict[str, Any], store_url: secrets.Url) -> None:
         self.faults = faults
         self.store_url = store_url
-        self.connections = {name: faults.table(f"connections.{name}", table) for name, table in connections.items()}
+        self.connections = connections
         self.found: dict[str, Queue] = {}
         self.tables: dict[str, Any] = {}  # as written, for those with faults too
         for name, table in self.connections.items():
@@ -32,7 +32,6 @@ class Queues:
                 faults.add(f"connections.{name}.url", "is required")
 
     def add(self, name: str, key: str, table: Any, label: str | None = None) -> Queue | None:
-        table = self.faults.table(key, table)
         self.tables[name] = [table, self.connections.get(str(table.get("connection")))]
         if queue := self._build(key, label or name, table):
             self.found[name] = queue
@@ -84,6 +83,9 @@ class Queues:
         if not isinstance(written, str):
             self.faults.add(f"{key}.url", "expected text in quotes")
             return None
+        if written.lower().startswith("failover:"):
+            self.faults.add(f"{key}.url", "for failover, join the hosts with commas: stomp://a:61613,b:61613")
+            return None
         url = secrets.Url(written, self.faults.folder, f"{key}.url")
         try:
             if written.lstrip().startswith("${"):
@@ -100,7 +102,7 @@ class Queues:
             return None
         if kind is None:
             hint = did_you_mean(url.scheme, transports.installed(), or_list=True)
-            if url.scheme in ("tcp", "ssl", "nio", "failover"):
+            if url.scheme in ("tcp", "ssl", "nio"):
                 hint = "; for ActiveMQ, write stomp:// or stomp+ssl:// with the broker's STOMP port"
             self.faults.add(f"{key}.url", f"unknown scheme {url.scheme!r}{hint}")
         return kind

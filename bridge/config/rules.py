@@ -1,10 +1,12 @@
 """Resolves [defaults] and [rules]."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from bridge.config.faults import Faults, did_you_mean, keys_of
+from bridge.config.files import read_text
 from bridge.config.model import Rule, RuleSettings, Topic
 from bridge.config.queues import Queues
 from bridge.settings import Settings
@@ -39,6 +41,10 @@ def _over_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
         # A rule that chooses a schedule, or waits, leaves the default's other way behind.
         replaced = _WAITS if "schedule" in retry else ("schedule",) if retry.keys() & _WAITS else ()
         merged["retry"] = {name: value for name, value in usual.items() if name not in replaced} | retry
+    if isinstance(retry := merged.get("retry"), dict) and "schedule" in retry and "timezone" in merged:
+        merged["retry"] = {"timezone": merged["timezone"]} | retry
+    if str(merged.get("mode")).lower() != "keyed" and "group_by" not in own:
+        merged.pop("group_by", None)
     return merged
 
 
@@ -51,11 +57,10 @@ class Rules:
         if faults.validate(RuleSettings, self.defaults, "defaults") is None:
             self.defaults = {}
         self.found: dict[str, Rule] = {}
-        self.names: list[str] = []  # of those with faults too
+        self.names: set[str] = set()  # of those with faults too
 
     def add(self, name: str, table: Any) -> None:
         key = f"rules.{name}"
-        table = self.faults.table(key, table)
         self.faults.unknown(key, table, [*WIRING, *keys_of(RuleSettings)])
         if "for_each" not in table:
             return self._add(name, key, table)
@@ -66,15 +71,17 @@ class Rules:
         if isinstance(written, dict) and written.keys() == {"file"}:
             path = self.faults.folder / str(written["file"])
             try:
-                lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
-            except (OSError, UnicodeError) as error:
-                self.faults.add(key, f"cannot read {path}: {getattr(error, 'strerror', 'save it as UTF-8')}")
+                lines = [re.sub(r"(^|\s)#.*", "", line).strip() for line in read_text(path).splitlines()]
+            except ValueError as error:
+                self.faults.add(key, f"cannot read {path}: {error}")
                 return []
-            written = [line for line in lines if line and not line.startswith("#")]
+            written = [line for line in lines if line]
         if not isinstance(written, list) or not all(type(item) in (str, int) and item != "" for item in written):
             self.faults.add(key, 'expected a list of names, or { file = "queues.txt" }')
         elif not 0 < len(written) <= MAX_ITEMS:
             self.faults.add(key, f"has {len(written):,} items; expected 1 to {MAX_ITEMS:,}")
+        elif odd := [item for item in map(str, written) if not item.isprintable() or len(item) > 255]:
+            self.faults.add(key, f"{odd[0]!r:.60} cannot be an item: use up to 255 printable characters, one a line")
         else:
             return list(dict.fromkeys(map(str, written)))
         return []
@@ -82,7 +89,7 @@ class Rules:
     def _add(self, name: str, key: str, table: dict[str, Any]) -> None:
         if name in self.names:
             self.faults.add(key, f"makes a second rule named {name!r}")
-        self.names.append(name)
+        self.names.add(name)
         own = _over_defaults({k: v for k, v in table.items() if k in keys_of(RuleSettings)}, self.defaults)
         settings = self.faults.validate(RuleSettings, own, key)
         written = table.get("steps", [])
@@ -99,14 +106,23 @@ class Rules:
             text = repr([table, own, self.queues.tables.get(source or ""), self.queues.tables.get(to or "")])
             text += repr(target) if isinstance(target, Topic) else ""
             self.found[name] = Rule(
-                name, key, settings, stored, queue, target, tuple(filter(None, steps)), dead_of, text
+                name,
+                key,
+                settings,
+                stored,
+                queue,
+                target,
+                tuple(filter(None, steps)),
+                dead_of,
+                text,
+                self.faults.folder,
             )
 
     def _dead_of(self, key: str, written: Any) -> str | None:
         if not isinstance(written, dict) or "dead" not in written:
             return None
         self.faults.unknown(f"{key}.from", written, ["dead"])
-        return str(written["dead"])
+        return str(written["dead"]) or " "
 
     def _target(self, key: str, table: dict[str, Any]) -> tuple[str | None, Queue | Topic | Task | None]:
         if ("to" in table) == ("task" in table):
@@ -114,6 +130,10 @@ class Rules:
             return None, None
         if "task" in table:
             task = {"dump": True} if str(table["task"]).lower() == "dump" else table["task"]
+            if not isinstance(task, dict):
+                forms = '{ python = "module:function" }, { command = ["./program"] }, { http = "https://..." }'
+                self.faults.add(f"{key}.task", f'expected {forms} or "dump"')
+                return None, None
             return None, self._part(TASKS, task, f"{key}.task")
         if isinstance(table["to"], str) and table["to"] in self.topics:
             return None, self.topics[table["to"]]
@@ -123,12 +143,20 @@ class Rules:
     def _queue(self, key: str, written: Any) -> str | None:
         if isinstance(written, dict):
             return self.queues.in_place(key, written)
+        if isinstance(written, str) and "://" in written and written not in self.queues.found:  # may hold a password
+            self.faults.add(key, 'expected a queue\'s name, or { url = "...", name = "..." }')
+            return None
         if not isinstance(written, str):
-            self.faults.add(key, "is required" if written is None else "expected one queue's name")
+            several = "; to copy to several, make them a topic's subscriptions" if key.endswith(".to") else ""
+            self.faults.add(key, "is required" if written is None else f"expected one queue's name{several}")
+        elif "{item}" in written:
+            self.faults.add(key, "{item} needs a for_each")
         elif written in self.topics:
             self.faults.add(key, f"{written} is a topic; read one of its subscriptions")
         elif written not in self.queues.tables:
-            hint = did_you_mean(written, [*self.queues.tables, *self.topics]) or f"; add a [queues.{written}] table"
+            hint = did_you_mean(written, [*self.queues.tables, *self.topics])
+            quoted = written if re.fullmatch(r"[\w-]+", written, re.ASCII) else f'"{written}"'
+            hint = hint or f"; add a [queues.{quoted}] table"
             self.faults.add(key, f"no queue is named {written!r}{hint}")
         return written if isinstance(written, str) and written in self.queues.found else None
 

@@ -27,11 +27,14 @@ def _zone(name: str) -> str:
     try:
         return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):
-        raise ValueError(f"unknown time zone {name!r}{did_you_mean(name, available_timezones())}") from None
+        # Only places: the nearest abbreviation is another continent's, or has no summer time.
+        hint = did_you_mean(name, [zone for zone in sorted(available_timezones()) if "/" in zone and "Etc" not in zone])
+        hint = hint or '; write a place, such as "Europe/Paris"'
+        raise ValueError(f"unknown time zone {name!r}{hint}") from None
 
 
 def parse_rate(text: Any) -> float:
-    parts = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*/\s*(\d*)\s*([smhd])\s*", str(text).lower())
+    parts = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*/\s*(\d*)\s*([smhd])\s*", str(text).lower())
     if not parts or not float(parts[1]) or parts[2].startswith("0"):
         raise ValueError(f'{text!r} is not a rate; write "100/s", "30/m" or "5/10s"')
     return float(parts[1]) / parse_duration((parts[2] or "1") + parts[3])
@@ -64,7 +67,7 @@ class RetryPolicy(Settings):
     max_delay: Duration = Field(3600.0, description="The longest wait")
     jitter: float = Field(0.1, ge=0, le=1, description="Up to this share is added to each wait, at random")
     schedule: Cron | None = Field(None, description="Try again at these cron times, in place of the waits")
-    timezone: Zone = Field("UTC", description="The time zone of the schedule")
+    timezone: Zone = Field("UTC", description="The time zone of the schedule, if it is not the rule's")
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

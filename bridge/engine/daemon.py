@@ -1,6 +1,7 @@
 """An instance: starts the rules, and follows signals until it is told to stop or has drained."""
 
 import gc
+import math
 import os
 import queue
 import signal
@@ -9,12 +10,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 
 import structlog
 
 from bridge.config import Config, Rule
-from bridge.config.load import housekeeping_rules, unresolved
+from bridge.config.load import code_faults, housekeeping_rules, unresolved
 from bridge.contracts import WINDOW, BridgeError, ConfigError, Down
 from bridge.engine.databases import Databases
 from bridge.engine.drain import Drain
@@ -28,9 +30,15 @@ from bridge.store import progress
 
 CLOSE_WITHIN = 6.0  # seconds after stop_timeout, for connections and processes
 SIGN_OFF_WITHIN = 3.0  # and then for the last words to the store
+EXIT_WITHIN = 3.0  # and then for the interpreter to end
 DEAD_AFTER = 120.0  # a loop silent for this long no longer feeds the watchdog
 
 log = structlog.get_logger()
+
+
+def _location(config: Config) -> str:
+    """Which database the store is, whatever the login."""
+    return repr(config.store.url.address())
 
 
 class Daemon:
@@ -55,10 +63,10 @@ class Daemon:
         self._stopped = threading.Event()
         self._notifier = Notifier()
         self._note = ""
-        self._stopping = False
+        self._stopping = self._reload_wanted = False
+        self._change: Future[None] | None = None  # the start or a reload, while it is under way
+        self._store_at = _location(self.config)
         self.databases = Databases(self.config)
-        with suppress(Down):  # an outage is no reason not to start; a store from a newer release is
-            self.databases.store.prepare()
         self.heartbeat = Heartbeat(self.databases.lease(self.config.store.url, self.name))
         self.upkeep = Upkeep(self.config, self.databases.store)
         self.drain = Drain(self.upkeep, self.config.daemon.drain_patience) if drain else None
@@ -77,9 +85,19 @@ class Daemon:
     def workers(self) -> list[Worker]:
         return [worker for running in self.running for worker in running.workers]
 
+    @property
+    def _stop_limit(self) -> float:
+        return self.config.daemon.stop_timeout + CLOSE_WITHIN + SIGN_OFF_WITHIN + EXIT_WITHIN
+
     def handle_signals(self) -> None:
+        def handle(number: int, frame: object) -> None:
+            if number != signal.SIGHUP and not self._stopping:
+                # Ends the process even if a driver or a full pipe blocks its exit. The tasks' guards do the rest.
+                signal.alarm(math.ceil(self._stop_limit))
+            self._commands.put(number)
+
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda number, frame: self._commands.put(number))
+            signal.signal(number, handle)
 
     def stop(self) -> None:
         """May be called from any thread."""
@@ -87,13 +105,7 @@ class Daemon:
 
     def run(self) -> list[Running]:
         """Returns the rules as they ended."""
-        self.heartbeat.lease.tried.wait()
-        self._start(self._rules)
-        for chore in (self.heartbeat, self.upkeep):
-            threading.Thread(target=chore.run, args=(self._stopped,), name=type(chore).__name__, daemon=True).start()
-        gc.freeze()  # collections need not walk the modules and the config again and again
-        log.info("started", instance=self.name, rules=len(self.config.select(self._patterns)))
-        self._notifier.status(self._summary(), "READY=1")
+        self._begin(self._start_up)
         try:
             while self._tick():
                 pass
@@ -101,19 +113,42 @@ class Daemon:
             ended = self._shut_down()
         return ended
 
+    def _begin(self, change: Callable[[], None]) -> None:
+        """A change may wait for a silent store, so it has a thread, and signals and the watchdog do not wait for it."""
+        future = self._change = Future()
+
+        def run() -> None:
+            try:
+                change()
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+            self._commands.put(0)
+
+        threading.Thread(target=run, name="change", daemon=True).start()
+
     def _tick(self) -> bool:
-        try:
+        command = 0
+        with suppress(queue.Empty):
             command = self._commands.get(timeout=0.02 if self.drain else 0.5)
-        except queue.Empty:
-            command = None
-        if command == signal.SIGHUP:
-            self._reload()
-        elif command:
+        if command in (signal.SIGTERM, signal.SIGINT):
             return False
+        self._reload_wanted |= command == signal.SIGHUP
         self.heartbeat.observe()
-        self._notifier.status(self._summary())
+        if self._change and self._change.done():
+            self._change.result()
+            self._change = None
+            self._notifier.status(self._summary(), "READY=1")
+        if self._reload_wanted and not self._change:
+            self._reload_wanted = False
+            self._notifier.reloading()
+            self._begin(self._reload)
         if all(time.monotonic() - worker.turned_at < DEAD_AFTER for worker in self.workers):
             self._notifier.send("WATCHDOG=1")
+        if self._change:
+            self._notifier.needs(30)  # a migration takes as long as the store is large
+            return True
+        self._notifier.status(self._summary())
         self.on_tick()
         return not (self.drain and self.drain.is_over(self.workers))
 
@@ -127,22 +162,37 @@ class Daemon:
         ]
         return "; ".join(filter(None, parts))
 
-    def _start(self, rules: Iterable[Rule]) -> None:
-        planner = Planner(self.config, self.databases, self.name, drain=self.drain is not None)
-        started = {rule.name: Running(planner.plan(rule)) for rule in rules}
+    def _start_up(self) -> None:
+        self.heartbeat.lease.tried.wait()
+        with suppress(Down):  # an outage is no reason not to start; a store from a newer release is
+            self.databases.store.prepare()
+        self._start(self._plan(self.config, self._rules))
+        for chore in (self.heartbeat, self.upkeep):
+            threading.Thread(target=chore.run, args=(self._stopped,), name=type(chore).__name__, daemon=True).start()
+        gc.freeze()  # collections need not walk the modules and the config again and again
+        log.info("started", instance=self.name, rules=len(self.config.select(self._patterns)))
+
+    def _plan(self, config: Config, rules: Iterable[Rule]) -> dict[str, Running]:
+        planner = Planner(config, self.databases, self.name, drain=self.drain is not None)
+        return {rule.name: Running(planner.plan(rule)) for rule in rules}
+
+    def _start(self, started: dict[str, Running]) -> None:
         after_crash: set[str] = set()
-        if not planner.lease.fault:
+        if not self.heartbeat.lease.fault:
             with suppress(BridgeError):
                 after_crash = progress.rules_after_crash(self.databases.store)
+        for worker in (worker for running in started.values() for worker in running.workers):
+            worker.turned_at = time.monotonic()  # it has been waiting for its predecessor, which is no stall
         self.heartbeat.rules = self.heartbeat.rules | started
         self.heartbeat.beat()  # so that a paused rule never starts, and a crash leaves a trace of what was running
         for name, running in started.items():
             for worker in running.workers:
                 if name in after_crash and running.rule.runs_code and worker.plan.broker and not worker.plan.is_intake:
                     worker.detour = WINDOW
-                worker.thread.start()
+                if not self._stopping:  # and a stop that comes later finds it among the heartbeat's rules
+                    worker.thread.start()
 
-    def _stop(self, rules: Sequence[Running]) -> None:
+    def _stop(self, rules: Sequence[Running], hurry: Callable[[], bool] = lambda: False) -> None:
         workers = [worker for running in rules for worker in running.workers]
         deadline = time.monotonic() + self.config.daemon.stop_timeout
         for worker in workers:
@@ -151,50 +201,53 @@ class Daemon:
             while worker.thread.is_alive() and time.monotonic() < deadline + CLOSE_WITHIN:
                 worker.thread.join(0.1)
                 self._notifier.send("WATCHDOG=1")
-                if self._stopping and not self._commands.empty() and self._commands.get() == signal.SIGINT:
-                    deadline = time.monotonic()  # a second Ctrl-C
+                if hurry():
+                    deadline = time.monotonic()
                     for other in workers:
                         other.stop(deadline)
             if worker.thread.is_alive():
                 log.warning("did not stop in time; its unsettled messages will come again", rule=worker.plan.rule.name)
 
     def _reload(self) -> None:
-        self._notifier.reloading()
+        before, environment = {running.rule.name: running for running in self.running}, dict(os.environ)
         try:
             config = self._load()
             wanted = {rule.name: rule for rule in self._choose(config)}
-            if config.store != self.config.store:
+            if config.store != self.config.store or _location(config) != self._store_at:
                 raise ConfigError("store: a change here needs a restart")
+            kept = {name for name in before.keys() & wanted.keys() if signature(wanted[name]) == before[name].signature}
+            fresh = [rule for name, rule in wanted.items() if name not in kept]
+            if faults := code_faults(fresh):
+                raise ConfigError(*faults)
+            planned = self._plan(config, fresh)
             self.on_reload(config)
-            kept = {
-                r.rule.name
-                for r in self.running
-                if r.rule.name in wanted and signature(wanted[r.rule.name]) == r.signature
-            }
         except BridgeError as error:
+            # The running rules read their variables again at each reconnect, and the env file has just set them.
+            os.environ.update(environment)
             for fault in str(error).splitlines():
                 log.error("reload refused; the old config stays", fault=fault)
             self._note = f"reload refused: {error}"
-        else:
-            before = {running.rule.name for running in self.running}
-            leaving = [running for running in self.running if running.rule.name not in kept]
-            self._stop(leaving)
-            self.heartbeat.retire(leaving, forget=True)
-            self.config = self.upkeep.config = config
-            self._start(rule for name, rule in wanted.items() if name not in kept)
-            changes = {
-                "added": wanted.keys() - before,
-                "changed": (before & wanted.keys()) - kept,
-                "removed": before - wanted.keys(),
-            }
-            log.info("reloaded", **{kind: sorted(names) for kind, names in changes.items()}, unchanged=len(kept))
-            self._note = "reloaded: " + ", ".join(f"{len(names)} {kind}" for kind, names in changes.items())
-        self._notifier.status(self._summary(), "READY=1")
+            return self._notifier.answer_reload(str(error), done=False)
+        leaving = [running for name, running in before.items() if name not in kept]
+        self._stop(leaving)
+        self.heartbeat.retire(leaving, forget=True)
+        self.config = self.upkeep.config = config
+        self._start(planned)
+        changes = {
+            "added": wanted.keys() - before.keys(),
+            "changed": planned.keys() & before.keys(),
+            "removed": before.keys() - wanted.keys(),
+        }
+        log.info("reloaded", **{kind: sorted(names) for kind, names in changes.items()}, unchanged=len(kept))
+        self._note = "reloaded: " + ", ".join(f"{len(names)} {kind}" for kind, names in changes.items())
+        self._notifier.answer_reload(self._note, done=True)
 
     def _shut_down(self) -> list[Running]:
         self._notifier.status("stopping", "STOPPING=1")
-        self._stopping, ended = True, self.running
-        self._stop(ended)
+        self._notifier.needs(self._stop_limit + 1)
+        self._stopping = True
+        ended = self.running
+        self._stop(ended, hurry=lambda: not self._commands.empty() and self._commands.get() == signal.SIGINT)
         self._stopped.set()
 
         def sign_off() -> None:

@@ -11,7 +11,8 @@ from bridge.store.progress import WorkerState
 
 def signature(rule: Rule) -> bytes:
     """Changes when the rule's settings or secrets do. Raises ConfigError if a secret is missing."""
-    return hashlib.sha256(ascii([rule.text, sorted(secret.reveal() for secret in rule.secrets())]).encode()).digest()
+    revealed = sorted(secret.reveal() for secret in rule.secrets())
+    return hashlib.sha256(ascii([rule.text, revealed, *rule.references()]).encode()).digest()
 
 
 class Running:
