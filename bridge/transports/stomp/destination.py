@@ -16,11 +16,13 @@ from bridge.transports.stomp.settings import StompQueue
 _BATCH = 500
 _BATCH_BYTES = 2**19
 _CRAMPED_FOR = 600.0
+_private = threading.Semaphore(8)  # destinations that get a connection of their own without having had trouble
 
 # The brokers give no error codes.
 _TOO_LARGE = re.compile(r"maximum (frame size|data length)")
-_NEVER = re.compile(r"too (big|large)|bigger than|exceeds the|AMQ149005|AMQ229253", re.I)
+_NEVER = re.compile(r"too (big|large)", re.I)
 _NOT_NOW = re.compile(r"not authori[sz]ed|permission|is full|limit reached|usage manager|does not exist", re.I)
+_ARTEMIS_REFUSAL = "AMQ339011"  # goes on to quote the message, and gives no cause
 _SPACE_CAME = "completed while waiting for space"
 
 
@@ -31,14 +33,17 @@ class _Batch:
     deliveries: list[Delivery] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     end: int = 0  # of its frames in the connection's stream
-    accepted: int = 0
+    accepted: int = 0  # SENDs known to have passed
+    brisk: bool = False  # only the last asks for a receipt
     committing: bool = False
 
 
 class StompDestination(Destination):
-    """At most two batches are under way. One is committed once each SEND has its receipt, and the one before is safe.
+    """A batch is committed once its receipts are in, since a broker commits what is left after a refused SEND.
 
-    A COMMIT alone proves nothing: both brokers commit what is left of a transaction in which a SEND failed.
+    Classic syncs its disk for every SEND that asks for a receipt, so while all goes well only the last of a batch
+    asks. That is as safe: a failure of the others either comes ahead of that receipt or fails the commit. But a full
+    queue then blocks the whole connection, so this takes one that is not shared.
     """
 
     def __init__(self, settings: StompQueue) -> None:
@@ -52,11 +57,14 @@ class StompDestination(Destination):
         self._room = self._ceiling = _BATCH_BYTES  # for one batch; less while the destination is short of space
         self._cramped_until = self._moved = 0.0
         self._written = 0
+        self._is_private = self._had_trouble = False
 
     def open(self, report: Report) -> None:
         settings = self._settings
         with as_outage(settings):
             require_sound(settings, "destination")
+            self._is_private = self._is_private or _private.acquire(blocking=False)
+            self._link.alone = self._is_private or self._had_trouble
             connection = self._link.connect()
         self._report, self._fault, self._connection = report, None, connection
         self._opening = f"SEND\ndestination:{escape(settings.address(connection.artemis))}\n"
@@ -87,6 +95,9 @@ class StompDestination(Destination):
                 self._forget(self._batches.pop())
             self._connection = None
         self._link.release()
+        if self._is_private:
+            self._is_private = False
+            _private.release()
 
     def _advance(self) -> None:
         connection = self._connection
@@ -94,7 +105,9 @@ class StompDestination(Destination):
             if self._batches and not (first := self._batches[0]).committing and first.accepted == len(first.sizes):
                 first.committing = True
                 connection.commit(first.transaction, receipt=first.name)
-            while self._waiting and len(self._batches) < (2 if self._room == _BATCH_BYTES else 1):
+            # Artemis hangs up on a SEND that it refuses, which would leave the commit before it in doubt.
+            overlap = self._room == _BATCH_BYTES and not connection.artemis
+            while self._waiting and (not self._batches or (overlap and self._batches[-1].committing)):
                 self._send(connection)
         elif connection and connection.wire.fault and self._batches:
             self._lose(connection.wire.fault)
@@ -106,7 +119,9 @@ class StompDestination(Destination):
         spare = connection.spare_transactions
         with connection.turn:
             batch = _Batch(connection.new_name(), spare.pop() if spare else connection.new_name())
-        opening = f"{self._opening}transaction:{batch.transaction}\nreceipt:{batch.name}.".encode()
+        batch.brisk = self._room == _BATCH_BYTES and self._link.alone and not connection.artemis
+        opening = f"{self._opening}transaction:{batch.transaction}\n".encode()
+        asking = f"receipt:{batch.name}.%d\n".encode()
         parts, total = [f"BEGIN\ntransaction:{batch.transaction}\n\n\0".encode()], 0
         while self._waiting and len(batch.sizes) < _BATCH and total < self._room:
             delivery = self._waiting.popleft()
@@ -116,16 +131,17 @@ class StompDestination(Destination):
                 size = len(opening) + len(lines) + len(body)
                 if size > self._settings.max_message_size:
                     raise Reject(f"it has {size:,} bytes; max_message_size is {self._settings.max_message_size:,}")
-            except (Reject, ValueError, OverflowError) as error:
+            except Exception as error:  # whatever it is, this delivery is owed a report
                 self._reject(delivery, str(error))
                 continue
-            parts += (b"%b%d\n%b\n" % (opening, len(batch.sizes), lines), body, b"\0")
+            parts += (opening, b"" if batch.brisk else asking % len(batch.sizes), lines, b"\n", body, b"\0")
             batch.deliveries.append(delivery)
             batch.sizes.append(size)
             total += size
         if not batch.sizes:
             spare.append(batch.transaction)
             return
+        parts[-5] = asking % (len(batch.sizes) - 1)
         if not self._batches:
             self._moved = monotonic()
         self._batches.append(batch)
@@ -150,7 +166,7 @@ class StompDestination(Destination):
                 if batch.committing:
                     self._committed()
                     break
-                batch.accepted += 1
+                batch.accepted = len(batch.sizes) if batch.brisk else batch.accepted + 1
             if self._batches and monotonic() - self._moved > self._settings.send_timeout:
                 self._stalled()
             self._advance()
@@ -167,6 +183,7 @@ class StompDestination(Destination):
         assert self._connection
         reason = complaint(frame)
         if batch.committing:
+            self._room = 1  # with a receipt for each SEND, the next try finds the cause
             self._fail(f"the commit failed: {reason}")
             return
         culprit = batch.deliveries[int(frame[1]["receipt-id"].partition(".")[2])]
@@ -174,14 +191,15 @@ class StompDestination(Destination):
             self._make_room()
             self._waiting.extendleft(reversed(self._abort()))
             return
-        self._link.alone = True
-        others = [delivery for delivery in self._abort() if delivery is not culprit]
-        self._waiting.extendleft(reversed(others))
+        self._had_trouble = True
+        if reason.startswith(_ARTEMIS_REFUSAL):
+            reason = "it is full, or the login has no permission to send; the broker's log says which"
         if _NOT_NOW.search(reason):
-            self._waiting.appendleft(culprit)
-            self._fault = f"{self._settings.address()} refuses messages: {reason}"
-            self._fail(self._fault)
-        elif _NEVER.search(reason):
+            self._make_room()
+            self._fail(f"{self._settings.address(self._connection.artemis)} refuses messages: {reason}")
+            return
+        self._waiting.extendleft(delivery for delivery in reversed(self._abort()) if delivery is not culprit)
+        if _NEVER.search(reason):
             self._reject(culprit, reason)
         else:
             self._report([culprit], Unavailable(f"{self._settings.key}: the broker refused a message: {reason}"))
@@ -189,13 +207,13 @@ class StompDestination(Destination):
 
     def _stalled(self) -> None:
         self._make_room()
-        self._link.alone = True
+        self._had_trouble = True
         waited = self._settings.send_timeout
         self._fail(f"{self._settings.address()} has confirmed nothing for {waited:g} s; it or the broker may be full")
 
     def _make_room(self) -> None:
         """Start again from one message. Uncommitted ones take up space too, so stay well below what fitted."""
-        if fitted := sum(sum(batch.sizes[: batch.accepted]) for batch in self._batches):
+        if fitted := sum(sum(batch.sizes[: None if batch.brisk else batch.accepted]) for batch in self._batches):
             self._ceiling, self._cramped_until = min(fitted // 2 + 1, _BATCH_BYTES - 1), monotonic() + _CRAMPED_FOR
         self._room = 1
 
@@ -209,6 +227,7 @@ class StompDestination(Destination):
         self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))
 
     def _lose(self, reason: str) -> None:
+        self._room = 1  # a broker that hangs up on unread frames may lose its own ERROR frame
         sent: list[tuple[int, Delivery]] = []
         while self._batches:
             self._forget(batch := self._batches.popleft())
@@ -218,7 +237,7 @@ class StompDestination(Destination):
             if self._link.is_sole_user():
                 sent.remove(largest := max(sent, key=lambda each: each[0]))
                 self._reject(largest[1], f"{largest[0]:,} bytes: {reason}")
-            self._link.alone = True
+            self._had_trouble = True
         if sent:
             self._report([delivery for _, delivery in sent], Unknown(f"{self._settings.key}: {reason}"))
         self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))

@@ -36,6 +36,8 @@ _PRIORITIES = {str(priority): priority for priority in range(10)}
 _MILLIS = range(10**11, 253402300800000)  # from 1973: a smaller number is some producer's own property
 _MAX_HEADERS = 990  # Classic hangs up beyond 1000
 _MAX_NATIVE = 800
+_ARTEMIS_LARGE = 100 * 2**10  # its default minLargeMessageSize
+_ARTEMIS_RECORD = 490 * 2**10  # its default journal buffer
 
 
 @lru_cache(4096)
@@ -80,9 +82,20 @@ def to_headers(message: Message, artemis: bool) -> dict[str, str]:
         else:
             hidden[name] = value
     headers.update(envelope.seal(message, fields, kinds, hidden))
-    if len(headers) > _MAX_HEADERS and not artemis:
+    if artemis:
+        _check_artemis_limits(headers, len(body or b""))
+    elif len(headers) > _MAX_HEADERS:
         raise Reject(f"its parameters need {len(headers):,} headers; ActiveMQ takes {_MAX_HEADERS}")
     return headers
+
+
+def _check_artemis_limits(headers: dict[str, str], body_size: int) -> None:
+    """Artemis refuses these without a reason, just as it does when it is full. It keeps two bytes a character."""
+    size = 2 * (sum(map(len, headers)) + sum(map(len, headers.values()))) + 9 * len(headers) + 400
+    is_large = body_size * (1 if "content-length" in headers else 2) > _ARTEMIS_LARGE - 100
+    limit = _ARTEMIS_LARGE if is_large else _ARTEMIS_RECORD - 2 * body_size
+    if size >= limit:
+        raise Reject(f"its headers take {size:,} bytes on Artemis; beside this body the limit is {limit:,}")
 
 
 def _put_fields(message: Message, headers: dict[str, str], artemis: bool) -> list[str]:
@@ -222,6 +235,7 @@ def _read_artemis(message: Message) -> None:
     if re.fullmatch(r"-?\d{1,10}", sequence := headers.pop("_AMQ_GROUP_SEQUENCE", "0")) and sequence != "0":
         message.group_seq = int(sequence)
     headers.pop("destination-type", None)
+    headers.pop(REPEAT + "destination-type", None)
     headers.pop("_AMQ_LARGE_SIZE", None)
     if not is_from_jms(headers):  # Artemis stores these two from a STOMP producer's frame
         headers.pop("receipt", None)

@@ -75,8 +75,7 @@ class Wire(BaseTransport):  # type: ignore[misc]
             self.queued += len(data)
             self._spoke = monotonic()
             if len(self._outgoing) == 1:
-                with contextlib.suppress(OSError):  # the thread meets it again, after reading any last ERROR
-                    self._flush()
+                self._flush()
                 if self._outgoing:
                     self._ring()
 
@@ -93,7 +92,7 @@ class Wire(BaseTransport):  # type: ignore[misc]
             self._ringer.send(b"!")
 
     def _flush(self) -> None:
-        with contextlib.suppress(*_NOT_NOW):
+        with contextlib.suppress(OSError):  # reading will meet a real fault too, after any last ERROR frame
             while self._outgoing:
                 data = self._outgoing[0]
                 sent = self._socket.send(data[:_CHUNK])
