@@ -85,7 +85,7 @@ class Cluster:
         if self._cause is None and self._all_down:
             return "Kafka closed the connection: it is stopping, or this port needs tls or sasl"
         if self._cause is None:
-            return f"Kafka gave no answer for {PATIENCE:.0f} s"
+            return f"Kafka gave no answer for {PATIENCE:g} s"
         headline = {KafkaError._AUTHENTICATION: "Kafka refused the login", KafkaError._SSL: "TLS with Kafka failed"}
         return f"{headline.get(self._cause.code(), 'Kafka is unreachable')}: {explain(self._cause)}"
 

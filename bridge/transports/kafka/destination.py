@@ -22,6 +22,7 @@ from bridge.contracts import (
     Report,
     Unknown,
 )
+from bridge.message import MAX_BODY, Message
 from bridge.transports.kafka.client import code, explain
 from bridge.transports.kafka.cluster import PATIENCE, Cluster, as_down, connected
 from bridge.transports.kafka.mapping import encode
@@ -85,7 +86,10 @@ class _Writer:
         topic = cluster.topic_settings(queue.name)
         self._needs_key = "compact" in topic.get("cleanup.policy", "")
         # Within the topic's limit, a batch is refused for its size only if it is one record.
-        batch = min(int(topic.get("max.message.bytes", _BATCH_BYTES)), _BATCH_BYTES)
+        self._limit = int(topic.get("max.message.bytes", MAX_BODY))
+        batch = min(self._limit, _BATCH_BYTES)
+        if {"compression.type", "compression.codec"} & queue.options.keys():
+            self._limit = MAX_BODY  # it may fit once compressed
         settings = {} if "batch.size" in queue.options else {"batch.size": batch}
         self._sender = held.enter_context(self._sending(settings))
         self._sender.producer.list_topics(queue.name, PATIENCE)
@@ -154,8 +158,10 @@ class _Writer:
     def _send_waiting(self) -> None:
         waiting, producer = self._waiting, self._sender.producer
         while waiting and not self._fault:
-            if self._needs_key and waiting[0].message.group is None:
-                self._suspects.append(waiting[0])  # the broker has the last word, since topics can be changed
+            message = waiting[0].message
+            if len(message.body or b"") > self._limit or (self._needs_key and message.group is None):
+                # A refusal would stall the shared producer. The broker still decides, since topics get changed.
+                self._suspects.append(waiting[0])
             else:
                 self._produce(producer, waiting[0])
             waiting.popleft()
@@ -208,7 +214,15 @@ class _Writer:
         if finished := [delivery for delivery in deliveries if owed(delivery, None) is not None]:
             if self._alone:
                 self._alone.difference_update(finished)
+                if outcome is Done.DELIVERED:
+                    self._learn([delivery.message for delivery in finished])
             self._report(finished, outcome)
+
+    def _learn(self, accepted: list[Message]) -> None:
+        """The topic may have been changed to take what it used to refuse."""
+        self._needs_key = self._needs_key and all(message.group is not None for message in accepted)
+        if any(len(message.body or b"") > self._limit for message in accepted):
+            self._limit = MAX_BODY
 
     def _abandon(self) -> list[Delivery]:
         unconfirmed = list(self._deadlines)

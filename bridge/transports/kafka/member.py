@@ -31,7 +31,8 @@ READING: dict[str, Any] = {
     "fetch.queue.backoff.ms": 20,  # the default idles for a second whenever the queue has been full
 }
 _MEMBERSHIP = {
-    "partition.assignment.strategy": "cooperative-sticky",
+    # Not cooperative-sticky: there librdkafka holds commits back during a rebalance, and may close without leaving.
+    "partition.assignment.strategy": "range",
     "session.timeout.ms": 10_000,
     "heartbeat.interval.ms": 1000,
     "topic.metadata.refresh.interval.ms": 10_000,  # finds new partitions
@@ -44,10 +45,11 @@ _DENIED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION
 
 
 class _Partition:
-    """One tenure of a partition. Once it is revoked, nothing commits what its late acknowledgements settle."""
+    """One tenure of a partition. Once it has ended, nothing commits what its late acknowledgements settle."""
 
     def __init__(self) -> None:
         self.open: Prefix[_Mark] = Prefix()
+        self.taken: int | None = None
         self.settled: int | None = None
         self.committed: int | None = None
 
@@ -73,6 +75,8 @@ class Member:
         self._buffer: deque[Any] = deque()  # records, and ends of partitions in their place among them
         self._bytes = 0
         self._partitions: dict[int, _Partition] = {}
+        self._unfinished: dict[int, _Partition] = {}  # between a revocation and the next assignment
+        self._revocations = 0
         self._leaving = self._paused = self._committing = False
         self._commit_at = self._room_at = time.monotonic()
         settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._on_commit}
@@ -95,7 +99,8 @@ class Member:
                     self._reach_end(record)
                     continue
                 partition = partitions[record.partition()]
-                mark = _Mark(partition, record.offset() + 1)
+                partition.taken = position = record.offset() + 1
+                mark = _Mark(partition, position)
                 partition.open.add((mark,))
                 delivery = decode(record, label, cluster, mark)
                 deliveries.append(delivery)
@@ -180,9 +185,12 @@ class Member:
         busy = any(held.open or held.settled != held.committed for held in self._partitions.values())
         if (first := self._consumer.poll(_COMMIT_EVERY / 2 if busy else 0.2)) is None:
             return
-        # Buffered before the next call, since a rebalance within that call must find it there.
-        self._receive([first], wake=False)
-        self._receive(self._consumer.consume(self._batch(len(first)), 0), wake=True)
+        revocations = self._revocations
+        records = [first, *self._consumer.consume(self._batch(len(first)), 0)]
+        if self._revocations == revocations:
+            self._receive(records)
+        elif self._partitions:  # revoked and assigned within the one call: old records cannot be told from new
+            self.fault = f"group {self._queue.group} rebalanced in the middle of a read"
 
     def _has_room(self) -> bool:
         return len(self._buffer) < WINDOW and self._bytes < _BUFFER_BYTES
@@ -191,22 +199,21 @@ class Member:
         """How many more fit, if they are like the last. If they are not, librdkafka's own queue is the bound."""
         return max(1, min(WINDOW - len(self._buffer), (_BUFFER_BYTES - self._bytes) // (size + 1)))
 
-    def _receive(self, records: list[Record], wake: bool) -> None:
-        for error in filter(None, map(Record.error, records)):
+    def _receive(self, records: list[Record]) -> None:
+        ends = list(filter(None, map(Record.error, records)))
+        for error in ends:
             if error.code() != KafkaError._PARTITION_EOF:
                 raise KafkaException(error)  # librdkafka reads on past a corrupt batch; we must not
         with self._changed:
-            if not self._partitions.keys() >= set(map(Record.partition, records)):
-                records = [record for record in records if record.partition() in self._partitions]
             self._buffer += records
             self._bytes += sum(map(len, records))
-            wake = wake and any(record.error() is None for record in self._buffer)
-        if wake:
+        if len(records) > len(ends):
             self._wake()
 
     def _reach_end(self, end: Any) -> None:
         """Moves the position past transaction markers, aborted records and what compaction removed."""
         partition = self._partitions[end.partition()]
+        partition.taken = end.offset()
         marks = [_Mark(partition, end.offset())]
         partition.open.add(marks)
         partition.settle(marks)
@@ -229,31 +236,35 @@ class Member:
                 partition.committed = offset.offset
 
     def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
+        """A partition that comes straight back carries on, so that what the rule still holds is not taken twice."""
         with self._changed:
-            self._partitions.update({partition.partition: _Partition() for partition in assigned})
-        # librdkafka would go by whether each was paused in an earlier tenure.
-        (consumer.pause if self._paused else consumer.resume)(assigned)
+            for partition in assigned:
+                held = self._partitions[partition.partition] = self._unfinished.get(partition.partition, _Partition())
+                if held.taken is not None:
+                    partition.offset = held.taken
+        self._unfinished = {}
+        consumer.assign(assigned)
+        consumer.resume(assigned)  # librdkafka remembers an earlier pause
+        self._paused = False
 
     def _on_revoke(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
-        numbers = {partition.partition for partition in revoked}
+        """Every rebalance revokes all partitions."""
+        partitions = dict(self._partitions)
         with self._changed:
-            self._unbuffer(numbers)
-            going = [held for number, held in self._partitions.items() if number in numbers]
-            self._changed.wait_for(lambda: self._leaving or not any(held.open for held in going), _HANDOVER)
+            self._unbuffer()
+            self._changed.wait_for(lambda: self._leaving or not any(p.open for p in partitions.values()), _HANDOVER)
         if offsets := self._uncommitted():
             with suppress(KafkaException):  # the next owner repeats a little
-                consumer.commit(offsets=offsets, asynchronous=False)
+                self._on_commit(None, consumer.commit(offsets=offsets, asynchronous=False))
         self._on_lost(consumer, revoked)
+        self._unfinished = {number: held for number, held in partitions.items() if held.taken != held.committed}
 
     def _on_lost(self, consumer: Consumer, lost: list[TopicPartition]) -> None:
-        numbers = {partition.partition for partition in lost}
         with self._changed:
-            self._unbuffer(numbers)
-            for number in numbers:
-                self._partitions.pop(number, None)
+            self._unbuffer()
+            self._partitions.clear()
+        self._revocations += 1
 
-    def _unbuffer(self, partitions: set[int]) -> None:
-        kept = [record for record in self._buffer if record.partition() not in partitions]
+    def _unbuffer(self) -> None:
         self._buffer.clear()
-        self._buffer += kept
-        self._bytes = sum(map(len, kept))
+        self._bytes = 0

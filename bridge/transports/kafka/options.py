@@ -20,7 +20,7 @@ _REASONS = {
     "aborted and corrupt records must not be copied": "isolation.level check.crcs",
     "the server's certificate is always verified": "enable.ssl.certificate.verification"
     " ssl.endpoint.identification.algorithm",
-    "the bridge manages its place in the group": "group.instance.id group.protocol",
+    "the bridge manages its place in the group": "group.instance.id group.protocol partition.assignment.strategy",
     "the rule's window bounds the bytes in flight": "queue.buffering.max.kbytes",
     "reading must not create topics, and for writing the broker decides": "allow.auto.create.topics",
     "it is not a setting": "default.topic.config logger log.queue error_cb stats_cb throttle_cb oauth_cb on_commit"
@@ -52,7 +52,7 @@ def _options(table: Any, info: ValidationInfo) -> dict[str, str | Secret]:
     faults = []
     for name, value in _flatten(table):
         # librdkafka takes a topic's properties with this prefix too.
-        if reason := REFUSED.get(name.removeprefix("topic.")):
+        if reason := REFUSED.get(re.sub(r"^(default\.topic\.config\.|topic\.)+", "", name)):
             faults.append(f"{name} cannot be set: {reason}")
         elif not isinstance(value, str | int | float):
             faults.append(f"{name} must be text, a number, true or false")

@@ -16,7 +16,7 @@ _WRITING = {
     "enable.idempotence": True,
     "acks": "all",
     "partitioner": "murmur2_random",  # Java's
-    "linger.ms": 1,
+    "linger.ms": 0,  # batches form anyway while earlier ones are on their way
     # A record that librdkafka gave up on would be overtaken by later ones, so destinations keep the time themselves.
     "message.timeout.ms": 0,
 }

@@ -1,0 +1,548 @@
+"""The Kafka transport against a real broker, checked with the plain client."""
+
+import ctypes
+import queue
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+
+import psutil
+import pytest
+from confluent_kafka import Consumer, Producer, TopicPartition, cimpl
+from confluent_kafka.admin import AdminClient, NewPartitions
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bridge.contracts import SKIPPED, WINDOW_BYTES, ConfigError, Delivery, Done, Down, Reject, Unknown
+from bridge.message import Message, Origin, from_json, to_json
+from bridge.transports.kafka import cluster, member
+from tests.brokers import certificates
+from tests.brokers.base import free_port
+from tests.support import eventually, hand_over, make_queue, reading
+from tests.transports.test_kafka_mapping import exact, messages, users
+
+QUICK = {"heartbeat.interval.ms": 100}  # how soon a member hears of a rebalance
+
+
+@pytest.fixture
+def topic(kafka, name):
+    def create(partitions=1, config=None, suffix="", **keys):
+        kafka.create_topic(name + suffix, partitions, config)
+        return make_queue(kafka.url, name + suffix, **keys)
+
+    return create
+
+
+def plain(q, **more):
+    return {"bootstrap.servers": str(q.url).removeprefix("kafka://"), "log_level": 0, **more}
+
+
+def put(q, records):
+    """Each record is a value, or the arguments of `produce`."""
+    producer, errors = Producer(plain(q, **{"enable.idempotence": True})), []
+    producer.list_topics(q.name, 10)
+    for record in records:
+        record = record if isinstance(record, dict) else {"value": record}
+        producer.produce(q.name, **record, on_delivery=lambda error, _: errors.append(error))
+    assert producer.flush(30) == 0
+    assert not any(errors)
+
+
+def get(q, count, partitions=1):
+    with Consumer(plain(q, **{"group.id": "plain", "enable.auto.commit": False, "fetch.wait.max.ms": 10})) as consumer:
+        consumer.assign([TopicPartition(q.name, n, 0) for n in range(partitions)])
+        records = consumer.consume(count, 30)
+    assert len(records) == count
+    return records
+
+
+def committed(q, partitions=1):
+    with Consumer(plain(q, **{"group.id": q.group})) as consumer:
+        found = consumer.committed([TopicPartition(q.name, n) for n in range(partitions)], 10)
+    return [partition.offset if partition.offset >= 0 else None for partition in found]
+
+
+def numbers(count, start=0):
+    return [b"%d" % n for n in range(start, start + count)]
+
+
+def bodies(deliveries):
+    return [delivery.message.body for delivery in deliveries]
+
+
+def raised(call):
+    try:
+        call()
+    except Down as error:
+        return str(error)
+
+
+@contextmanager
+def writing(q):
+    """Yields the open destination and the list of its (delivery, outcome) reports."""
+    reports = []
+    with closing(q.destination()) as destination:
+        destination.open(lambda batch, outcome: reports.extend((delivery, outcome) for delivery in batch))
+        yield destination, reports
+
+
+@contextmanager
+def frozen(kafka):
+    if kafka.pid is None:
+        pytest.skip("needs the broker as a local process")
+    broker = psutil.Process(kafka.pid)
+    broker.suspend()
+    try:
+        yield
+    finally:
+        broker.resume()
+
+
+# Content
+
+
+def test_any_message_survives_the_broker(topic):
+    q = topic()
+    with reading(q.source()) as take, writing(q) as (destination, _):
+
+        @settings(max_examples=25)
+        @given(st.lists(messages, min_size=1, max_size=4))
+        def trip(sent):
+            destination.submit([Delivery(message) for message in sent])
+            assert [exact(delivery.message) for delivery in take(len(sent))] == list(map(exact, sent))
+
+        trip()
+
+
+def test_empty_null_and_repeated_values_are_copied_as_they_are(topic):
+    source, target = topic(), topic(suffix="-copy")
+    records = [
+        {"value": b"no headers"},
+        {"value": b"x", "headers": [("empty", b"")], "key": b""},
+        {"value": b"x", "headers": [("null", None)], "key": b"\xff\0"},
+        {"value": None, "key": b"gone"},
+        {"value": b""},
+        {"value": b"x", "headers": [("a", b"1"), ("b", b"\xff\0"), ("a", None), ("a", b"\0")]},
+    ]
+    put(source, records)
+    with reading(source.source()) as take:
+        stored = [from_json(to_json(delivery.message)) for delivery in take(len(records))]
+    assert stored[3].origin == Origin("Q", f"{source.name}:0:3", source.name)
+    assert set(hand_over(target.destination(), stored)) == {Done.DELIVERED}
+    assert [(copy.value(), copy.key(), users(copy.headers())) for copy in get(target, len(records))] == [
+        (record["value"], record.get("key"), record.get("headers", [])) for record in records
+    ]
+
+
+def test_an_old_message_gets_a_new_record_time(topic):
+    q, old = topic(), datetime(2001, 1, 1, tzinfo=UTC)
+    began = int(time.time() * 1000)
+    hand_over(q.destination(), [Message(timestamp=old)])
+    assert get(q, 1)[0].timestamp()[1] >= began
+    assert next(q.peek()).timestamp == old
+
+
+def test_a_header_name_that_is_not_utf8_is_a_dead_letter_and_no_crash(topic):
+    q = topic()
+    put(q, [{"value": b"warm", "headers": [("a", b"1")]}] * 200)  # until the interpreter has inlined what it can
+    # Python's producer cannot write such a name, so this calls the librdkafka under it.
+    c, pointer = ctypes.CDLL(cimpl.__file__), ctypes.c_void_p
+    c.rd_kafka_conf_new.restype = c.rd_kafka_new.restype = pointer
+    conf = pointer(c.rd_kafka_conf_new())
+    c.rd_kafka_conf_set(conf, b"bootstrap.servers", plain(q)["bootstrap.servers"].encode(), None, 0)
+    producer = pointer(c.rd_kafka_new(0, conf, None, 0))
+    topic_tag, value_tag, header_tag, size = 1, 4, 9, ctypes.c_size_t
+    c.rd_kafka_producev(
+        producer, topic_tag, q.name.encode(), value_tag, b"odd", size(3), header_tag, b"\xff", b"v", size(1), 0
+    )
+    assert c.rd_kafka_flush(producer, 30_000) == 0
+    c.rd_kafka_destroy(producer)
+    put(q, [b"next"])
+    with reading(q.source()) as take:
+        odd, following = take(202)[-2:]
+    assert (odd.message.body, type(odd.error)) == (b"odd", Reject)
+    assert (following.message.body, following.error) == (b"next", None)
+
+
+def test_keys_land_where_java_puts_them(kafka, topic):
+    ours, javas = topic(12), topic(12, suffix="-java")
+    keys = [f"customer-{n}" for n in range(20)]
+    hand_over(ours.destination(), [Message(group=key) for key in keys])
+    arguments = ["--bootstrap-server", kafka.bootstrap, "--topic", javas.name, "--reader-property", "parse.key=true"]
+    kafka.java("org.apache.kafka.tools.ConsoleProducer", *arguments, stdin="".join(f"{key}\tx\n" for key in keys))
+    placed = [{record.key(): record.partition() for record in get(q, 20, 12)} for q in (ours, javas)]
+    assert placed[0] == placed[1]
+
+
+# Destination
+
+
+@pytest.mark.parametrize("may_see_settings", [True, False])
+def test_refused_records_are_rejected_and_their_neighbours_are_not(topic, monkeypatch, may_see_settings):
+    if not may_see_settings:
+        monkeypatch.setattr(cluster.Cluster, "topic_settings", lambda self, topic: {})
+    q = topic(config={"max.message.bytes": 5000, "cleanup.policy": "compact"}, max_message_size="20kB")
+    good = [Message(body.ljust(900), group="k") for body in numbers(30)]
+    bad = [Message(b"x" * 9000, group="k"), Message(b"no key"), Message(b"x" * 30_000, group="k")]
+    outcomes = hand_over(q.destination(), good[:10] + bad + good[10:])
+    assert set(outcomes[:10] + outcomes[13:]) == {Done.DELIVERED}
+    for outcome, reason in zip(outcomes[10:13], ["max.message.bytes", "no key", "max_message_size"], strict=True):
+        assert type(outcome) is Reject
+        assert re.fullmatch(f"queues.Q: .*{reason}.*", str(outcome))
+    arrived, sent = [record.value() for record in get(q, 30)], [message.body for message in good]
+    assert q.probe() == 30
+    assert arrived == sent if may_see_settings else sorted(arrived) == sorted(sent)
+
+
+def test_a_missing_topic_is_created_by_writing_but_not_by_looking(kafka, name):
+    q = make_queue(kafka.url, name)
+    source = q.source()
+    with reading(source) as take:
+        assert (q.probe(), list(q.peek()), source.drained(), source.backlog()) == (0, [], True, 0)
+        assert name not in AdminClient(plain(q)).list_topics(timeout=10).topics
+        assert hand_over(q.destination(), [Message(b"first")]) == [Done.DELIVERED]
+        assert not source.drained()
+        assert bodies(take(1)) == [b"first"]
+
+
+def test_a_full_producer_queue_only_slows_intake(kafka, topic):
+    q = topic(options={"queue.buffering.max.messages": 10})
+    deliveries = [Delivery(Message(body)) for body in numbers(60)]
+    with writing(q) as (destination, reports):
+        with frozen(kafka):
+            destination.submit(deliveries)
+            destination.recall()
+            assert reports == [(delivery, SKIPPED) for delivery in deliveries[10:]]
+            reports.clear()
+            destination.submit(deliveries[10:])
+            assert reports == []
+        eventually(lambda: len(reports) == 60)
+    assert reports == [(delivery, Done.DELIVERED) for delivery in deliveries]
+    assert [record.value() for record in get(q, 60)] == numbers(60)
+
+
+def test_no_confirmation_is_unknown_and_spares_others_on_the_producer(kafka, topic):
+    hasty, patient = topic(confirm_timeout="300ms"), topic(suffix="-other")
+    with writing(hasty) as (first, unknown), writing(patient) as (second, delivered):
+        with frozen(kafka):
+            first.submit([Delivery(Message())])
+            second.submit([Delivery(Message())])
+            eventually(lambda: unknown)
+            assert raised(first.check) == f"queues.Q: topic {hasty.name}: no confirmation in 0.3 s"
+            first.close()
+        eventually(lambda: delivered)
+        second.check()
+    assert (len(unknown), type(unknown[0][1]), delivered[0][1]) == (1, Unknown, Done.DELIVERED)
+
+
+def test_destinations_share_connections(kafka, topic):
+    q = topic()
+
+    def connections():
+        return sum(bool(c.raddr) and c.raddr.port == kafka.port for c in psutil.Process().net_connections())
+
+    with ExitStack() as stack:
+        stack.enter_context(writing(q))
+        before = connections()
+        for _ in range(10):
+            stack.enter_context(writing(q))
+        assert connections() <= before
+
+
+# Source
+
+
+def test_close_commits_exactly_the_settled_prefix(topic):
+    q = topic(2)
+    put(q, [{"value": body, "partition": n % 2} for n, body in enumerate(numbers(10))])
+    source = q.source()
+    with reading(source) as take:
+        first = {delivery.message.body: delivery for delivery in take(10)}
+        source.ack([first[body] for body in (b"8", b"2", b"0", b"6", b"3")])
+        assert source.backlog() == 8
+    assert committed(q, 2) == [2, None]
+    with reading(source) as take:
+        again = take(8)
+        assert {delivery.key for delivery in again} == {d.key for body, d in first.items() if body not in (b"0", b"2")}
+        source.ack([first[b"4"], *again])
+        assert source.drained()
+    assert committed(q, 2) == [5, 5]
+
+
+def test_a_rule_that_stands_still_keeps_its_place_in_the_group(topic, monkeypatch):
+    monkeypatch.setattr(member, "WINDOW", 8)
+    q = topic(options={"session.timeout.ms": 6000, "max.poll.interval.ms": 6000})
+    put(q, numbers(20))
+    source = q.source()
+    with reading(source) as take:
+        held = take(2)
+        time.sleep(7.5)  # the time passing is what is tested
+        assert committed(q) == [None]
+        held += take(18)
+        assert bodies(held) == numbers(20)  # after a rebalance they would start again
+        source.ack(held)
+        eventually(lambda: committed(q) == [20])
+
+
+def test_a_backlog_stays_at_the_broker(topic, monkeypatch):
+    monkeypatch.setattr(member, "_PAUSE_AFTER", 0.5)
+    q = topic()
+    put(q, [b"x" * 200_000] * 600)
+    memory = psutil.Process().memory_info
+    before = memory().rss
+    source = q.source()
+    with reading(source) as take:
+        take(1)
+        eventually(lambda: source._member._paused)
+        assert memory().rss - before < 4 * WINDOW_BYTES
+        assert len(source.take(100, 500_000)) == 3
+        for _ in range(596 // 4):
+            last = take(4)[-1]
+    assert last.message.origin.id == f"{q.name}:0:599"
+
+
+def test_rebalances_under_load_lose_nothing_and_keep_order(topic):
+    q = topic(6, options=QUICK)
+    seen, sent, stop = [], [], threading.Event()
+
+    def produce():
+        producer = Producer(plain(q, **{"enable.idempotence": True}))
+        while not stop.wait(0.01):
+            for n in range(len(sent), len(sent) + 60):
+                producer.produce(q.name, b"%d" % n, partition=n % 6)
+                sent.append(n)
+        assert producer.flush(30) == 0
+
+    def consume(mine, leave):
+        source, late = q.source(), []
+        with reading(source):
+            while not leave.wait(0.005):
+                source.ack(late[::-1])
+                late = source.take(500, WINDOW_BYTES)
+                mine += map(int, bodies(late))
+            source.ack(late)
+
+    with ThreadPoolExecutor(5) as pool, ExitStack() as ending:
+
+        def join():
+            mine, leave = [], threading.Event()
+            ending.callback(leave.set)
+            seen.append(mine)
+            running = pool.submit(consume, mine, leave)
+            eventually(lambda: len(mine) > 500 or (running.done() and running.result()))
+            return lambda: (leave.set(), running.result())
+
+        ending.callback(stop.set)
+        producing = pool.submit(produce)
+        leavers = [join(), join()]
+        for _ in range(3):
+            leavers.append(join())
+            leavers.pop(0)()
+        stop.set()
+        producing.result()
+        eventually(lambda: q.probe() == 0)
+        for leave in leavers:
+            leave()
+    assert {n for mine in seen for n in mine} == set(sent)
+    for mine in seen:
+        for partition in range(6):
+            firsts = [n for n in dict.fromkeys(mine) if n % 6 == partition]
+            assert firsts == sorted(firsts)
+
+
+def test_acks_for_a_revoked_partition_commit_nothing(topic, monkeypatch):
+    monkeypatch.setattr(member, "_HANDOVER", 0.1)
+    q = topic(2, options=QUICK)
+    put(q, [{"value": b"x", "partition": n} for n in (0, 1)])
+    first, second = q.source(), q.source()
+    with reading(first) as take_first:
+        held = take_first(2)
+        with reading(second) as take_second:
+            moved = take_second(1)
+            first.ack(held)
+            eventually(lambda: q.probe() == 1)
+            assert first.take(1, 1) == []  # the partition that it kept is not read twice
+            assert not first.drained()  # the other instance has work left
+            second.ack(moved)
+            eventually(first.drained)
+
+
+def test_a_rebalance_while_paused_skips_and_repeats_nothing(topic, monkeypatch):
+    for constant, value in {"WINDOW": 8, "_PAUSE_AFTER": 0.1, "_HANDOVER": 0.1}.items():
+        monkeypatch.setattr(member, constant, value)
+    q = topic(2, options=QUICK)
+    put(q, [{"value": body, "partition": n} for n in (0, 1) for body in numbers(50)])
+    first, second = q.source(), q.source()
+    with reading(first) as take_first:
+        held = take_first(3)
+        eventually(lambda: first._member._paused)
+        with reading(second) as take_second:
+            moved = take_second(50)
+            gone = {delivery.identity for delivery in moved}
+            kept = [delivery for delivery in held if delivery.identity not in gone]
+            eventually(lambda: first._member._paused)
+            kept += take_first(50 - len(kept))
+    assert bodies(kept) == bodies(moved) == numbers(50)
+
+
+def test_drained_sees_through_transactions(topic):
+    q = topic()
+    producer = Producer(plain(q, **{"transactional.id": q.name}))
+    producer.init_transactions(30)
+    for body, end in ((b"kept", producer.commit_transaction), (b"aborted", producer.abort_transaction)):
+        producer.begin_transaction()
+        producer.produce(q.name, body)
+        producer.flush(30)
+        end(30)
+    producer.begin_transaction()
+    producer.produce(q.name, b"late")
+    producer.flush(30)
+    source = q.source()
+    with reading(source) as take:
+        kept = take(1)
+        assert [message.body for message in q.peek()] == bodies(kept) == [b"kept"]
+        source.ack(kept)
+        eventually(lambda: source.backlog() == 1)
+        assert not source.drained()
+        producer.commit_transaction(30)
+        late = take(1)
+        source.ack(late)
+        assert bodies(late) == [b"late"]
+        eventually(source.drained)
+    assert q.probe() == 0
+
+
+def test_records_deleted_unread_are_logged_and_not_waited_for(topic, capfd):
+    q = topic()
+    put(q, numbers(5))
+    source, admin = q.source(), AdminClient(plain(q))
+    with reading(source) as take:
+        source.ack(take(1))
+    (deleting,) = admin.delete_records([TopicPartition(q.name, 0, 4)]).values()
+    deleting.result(30)
+    with reading(source) as take:
+        assert source.backlog() == 1
+        source.ack(take(1))
+        assert source.drained()
+    assert "deleted unread" in "".join(capfd.readouterr())
+
+
+def test_start_latest_skips_only_what_was_there_at_first(topic):
+    q = topic(start="latest")
+    put(q, [b"old"])
+    assert (q.probe(), list(q.peek()), committed(q)) == (0, [], [None])
+    with reading(q.source()):
+        pass
+    admin = AdminClient(plain(q))
+    admin.create_partitions([NewPartitions(q.name, 2)])[q.name].result(30)
+    eventually(lambda: len(admin.list_topics(q.name, 10).topics[q.name].partitions) == 2)
+    put(q, [{"value": b"new", "partition": n} for n in (0, 1)])
+    with reading(q.source()) as take:
+        assert bodies(take(2)) == [b"new", b"new"]
+
+
+def test_peek_starts_at_the_group_position_oldest_first_and_changes_nothing(topic):
+    q = topic(2)
+    now = int(time.time() * 1000)
+    put(q, [{"value": body, "partition": n % 2, "timestamp": now + n} for n, body in enumerate(numbers(4500))])
+    source = q.source()
+    with reading(source) as take:
+        source.ack([delivery for delivery in take(4500) if int(delivery.message.body) < 4])
+        eventually(lambda: committed(q, 2) == [2, 2])
+        assert [message.body for message in q.peek()] == numbers(4496, 4)
+        assert (q.probe(), committed(q, 2), source.take(1, 1)) == (4496, [2, 2], [])
+
+
+HOLDER = """
+import sys
+from tests.support import make_queue, reading
+with reading(make_queue(*sys.argv[1:], options={"session.timeout.ms": 60_000}).source(exclusive=True)) as take:
+    print(len(take(3)), flush=True)
+    input()
+"""
+
+
+def test_an_exclusive_standby_need_not_wait_for_the_session_of_a_killed_one(kafka, topic):
+    q = topic(options={"session.timeout.ms": 60_000})
+    put(q, numbers(3))
+    command = [sys.executable, "-c", HOLDER, kafka.url, q.name]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"3\n"
+        holder.send_signal(signal.SIGKILL)
+    standby = q.source(exclusive=True)
+    with reading(standby) as take:
+        stale = take(3, timeout=10)
+        assert bodies(stale) == numbers(3)
+        with reading(q.source(exclusive=True)) as take_over:
+            take_over(3)
+            standby.ack(stale)
+            assert "another exclusive consumer" in eventually(lambda: raised(lambda: standby.take(0, 0)))
+    assert committed(q) == [None]
+
+
+# Connections
+
+
+def test_a_broker_that_goes_silent_is_down_on_both_sides(kafka, topic, monkeypatch, capfd):
+    monkeypatch.setattr(cluster, "PING", 0.2)
+    monkeypatch.setattr(cluster, "PATIENCE", 1.5)
+    q, woken = topic(), queue.SimpleQueue()
+    with closing(q.source()) as source, writing(q) as (destination, reports):
+        source.open(lambda: woken.put(True))
+        with frozen(kafka):
+            destination.submit([Delivery(Message())])
+            assert woken.get(timeout=30)
+            assert (
+                raised(lambda: source.take(0, 0))
+                == raised(destination.check)
+                == "queues.Q: Kafka gave no answer for 1.5 s"
+            )
+            assert type(eventually(lambda: reports)[0][1]) is Unknown
+    assert hand_over(q.destination(), [Message()]) == [Done.DELIVERED]
+    assert capfd.readouterr().err == ""
+
+
+def secure(kafka, name, port, login="", **keys):
+    keys = {"tls": {"ca_file": certificates().ca}, **keys}
+    return make_queue(f"kafka://{login}{kafka.host}:{port}", name, **keys)
+
+
+@pytest.mark.parametrize("mechanism", [None, "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])
+def test_tls_and_sasl(kafka, topic, mechanism):
+    files, name = certificates(), topic().name
+    if mechanism is None:
+        tls = {"ca_file": files.ca, "cert_file": files.client_cert, "key_file": files.client_key}
+        q = secure(kafka, name, kafka.tls_port, tls=tls)
+    elif mechanism == "PLAIN":
+        q = secure(kafka, name, kafka.sasl_port, f"{kafka.user}:{kafka.password}@", sasl={"mechanism": mechanism})
+    else:
+        sasl = {"mechanism": mechanism, "username": kafka.user, "password": kafka.password}
+        q = secure(kafka, name, kafka.sasl_port, sasl=sasl)
+    with reading(q.source()) as take:
+        assert hand_over(q.destination(), [Message(b"x")]) == [Done.DELIVERED]
+        assert bodies(take(1)) == [b"x"]
+
+
+def test_failures_to_connect_name_their_cause(kafka, name, capfd):
+    wrong = f"{kafka.user}:not-the-password@"
+    cases = [
+        (make_queue(f"kafka://{kafka.host}:{free_port()}", name), "is unreachable: .*Connection refused"),
+        (make_queue(f"kafka://{kafka.host}:{kafka.tls_port}", name), "needs tls or sasl"),
+        (secure(kafka, name, kafka.tls_port, tls={"ca_file": certificates().other_ca}), "certificate verify failed"),
+        (secure(kafka, name, kafka.sasl_port, wrong, sasl={"mechanism": "PLAIN"}), "refused the login"),
+        (secure(kafka, name, kafka.sasl_port, wrong, sasl={"mechanism": "SCRAM-SHA-512"}), "refused the login"),
+    ]
+    for q, cause in cases:
+        for side in (q.source(), q.destination()):
+            with closing(side), pytest.raises(Down, match=rf"\Aqueues\.Q: .*{cause}.*\Z") as error:
+                side.open(lambda *_: None)
+            assert "not-the-password" not in str(error.value)
+    with pytest.raises(ConfigError, match=r"queues\.Q\.tls\.ca_file"):
+        secure(kafka, name, kafka.tls_port, tls={"ca_file": "missing.pem"}).probe()
+    assert capfd.readouterr() == ("", "")

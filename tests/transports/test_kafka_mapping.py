@@ -1,0 +1,189 @@
+"""Kafka's settings and header mapping, without a broker."""
+
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+from confluent_kafka import Message as Record
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from bridge import values
+from bridge.contracts import ConfigError
+from bridge.message import Failure, Message, Origin, from_json, to_json
+from bridge.secrets import redact
+from bridge.transports.kafka import KafkaQueue
+from bridge.transports.kafka.mapping import decode, encode
+from bridge.transports.kafka.settings import Sasl
+from tests.support import make_queue
+
+URL = "kafka://127.0.0.1:9092"
+
+texts = st.text(st.characters(exclude_categories=()), max_size=8) | st.sampled_from(
+    ["\0", "😀", "\udcff", "\udcc3\udca9"]
+)
+ours = st.sampled_from(["bridge_meta", "bridge_meta_1", "bridge_id", "bridge_timestamp", "OriginalUniqueID"])
+times = st.datetimes(
+    datetime(2, 1, 1), datetime(9998, 1, 1), timezones=st.sampled_from([UTC, timezone(timedelta(hours=5.5))])
+)
+scalars = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-(2**63), 2**63 - 1),
+    st.floats(allow_nan=False),
+    st.decimals(allow_nan=False),
+    st.binary(max_size=8),
+    texts,
+    times,
+)
+anything = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3))
+short = st.sampled_from("ab")
+messages = st.builds(
+    Message,
+    body=st.none() | st.binary(),
+    parameters=st.dictionaries(texts | ours | short, anything, max_size=5),
+    **dict.fromkeys(
+        ("id", "correlation_id", "reply_to", "type", "content_type", "content_encoding", "group"), st.none() | texts
+    ),
+    **dict.fromkeys(("priority", "group_seq"), st.none() | st.integers(0, 255)),
+    **dict.fromkeys(("timestamp", "expires_at"), st.none() | times),
+    is_text=st.booleans(),
+    extras=st.fixed_dictionaries({}, optional={"amqp.app_id": texts, "kafka.headers": st.lists(short) | anything}),
+    hops=st.integers(0, 9),
+    origin=st.builds(Origin, texts, st.none() | texts, st.none() | texts),
+    failure=st.none() | st.builds(Failure, st.text(), st.text(), st.integers(1, 9), times),
+)
+foreign_headers = st.lists(
+    st.tuples(st.sampled_from(["a", "b", "", "é", "a-b"]), st.none() | st.binary(max_size=4)), max_size=8
+)
+
+
+def exact(message):
+    """Tells 1 from 1.0 and True, as == does not."""
+    return message, {name: values.dumps(value) for name, value in message.parameters.items()}
+
+
+def read(key=None, headers=(), body=b"", millis=1500):
+    headers = [(name, value.encode() if isinstance(value, str) else value) for name, value in headers]
+    return decode(Record("t", 3, 7, key, body, headers, timestamp=(1, millis)), "Q", "cluster")
+
+
+def users(headers):
+    return [(name, value) for name, value in headers if not name.startswith(("bridge_", "Original"))]
+
+
+@given(messages)
+def test_any_message_survives(message):
+    assert exact(read(*encode(message), message.body).message) == exact(message)
+
+
+@given(st.none() | st.binary(max_size=4), foreign_headers)
+def test_foreign_key_and_headers_come_out_as_they_went_in(key, headers):
+    first = from_json(to_json(read(key, headers).message))
+    second = read(*encode(first)).message
+    assert second == first
+    for message in (first, second):
+        assert (encode(message)[0], users(encode(message)[1])) == (key, headers)
+
+
+def test_a_foreign_record():
+    delivery = read(b"\xff", [("a", b"1"), ("null", None), ("a", b"\xfe")])
+    assert delivery.identity == "kafka:cluster:t:3:7:1500"
+    assert delivery.message == Message(
+        parameters={"a": ["1", b"\xfe"], "null": None},
+        group="\udcff",
+        timestamp=datetime(1970, 1, 1, 0, 0, 1, 500_000, UTC),
+        extras={"kafka.headers": ["a", "null", "a"]},
+        origin=Origin("Q", "t:3:7", "t"),
+    )
+
+
+@pytest.mark.parametrize("millis", [-1, 2**62])
+def test_a_record_with_no_usable_time(millis):
+    assert read(millis=millis).message.timestamp is None
+
+
+def test_plain_consumers_can_read_parameters_and_common_fields():
+    message = Message(parameters={"n": 1999, "s": "é", "b": b"raw"}, correlation_id="c", content_type="text/xml")
+    headers = dict(encode(message)[1])
+    del headers["bridge_meta"]
+    assert headers == {
+        "n": b"1999",
+        "s": "é".encode(),
+        "b": b"raw",
+        "bridge_correlation_id": b"c",
+        "bridge_content_type": b"text/xml",
+    }
+
+
+def test_headers_that_only_look_like_ours_are_kept():
+    headers = [("bridge_meta", b"{"), ("bridge_timestamp", b"noon"), ("bridge_id", None)]
+    assert read(None, headers).message.parameters == {"bridge_meta": "{", "bridge_timestamp": "noon", "bridge_id": None}
+
+
+def test_settings_do_not_import_the_driver():
+    code = "import sys, bridge.transports.kafka; sys.exit('confluent_kafka' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_every_key_is_described():
+    fields = {**KafkaQueue.model_fields, **Sasl.model_fields}
+    assert {name for name, field in fields.items() if not field.description} == {"label", "key"}
+    assert "options" in KafkaQueue.model_json_schema()["properties"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"acks": 1},
+        {"request.required.acks": 0},
+        {"topic": {"acks": 0}},
+        {"default.topic.config": {"acks": 0}},
+        {"enable": {"auto": {"commit": True}}},
+        {"auto.commit.enable": True},
+        {"enable.idempotence": False},
+        {"metadata.broker.list": "127.0.0.1"},
+        {"enable.ssl.certificate.verification": False},
+    ],
+    ids=str,
+)
+def test_options_that_break_a_promise_are_refused(options):
+    with pytest.raises(ValidationError, match="cannot be set: "):
+        make_queue(URL, "t", options=options)
+
+
+@pytest.mark.parametrize(
+    ("url", "topic", "keys", "fault"),
+    [
+        (URL, "^orders.*", {}, "is no topic name"),
+        (URL + "/orders", "t", {}, "queues.Q.url: expected kafka://host:port"),
+        ("kafka://app:hunter22@127.0.0.1", "t", {}, "queues.Q.sasl: a login needs its mechanism"),
+        (URL, "t", {"options": {"lingr.ms": 1}}, 'queues.Q.options: No such configuration property: "lingr.ms"'),
+        (URL, "t", {"options": {"compression.type": "rar"}}, 'Invalid value "rar"'),
+    ],
+)
+def test_faults(url, topic, keys, fault, capfd):
+    (found,) = make_queue(url, topic, **keys).faults("destination")
+    assert fault in found
+    assert capfd.readouterr() == ("", "")
+
+
+def test_option_values_may_be_secrets(monkeypatch):
+    queue = make_queue(URL, "t", options={"client.rack": "${KAFKA_RACK}", "compression": {"type": "zstd"}})
+    assert queue.faults("source") == []
+    with pytest.raises(ConfigError, match=r"queues\.Q\.options\.client\.rack: .* KAFKA_RACK"):
+        queue.properties()
+    monkeypatch.setenv("KAFKA_RACK", "rack-seven")
+    assert queue.properties().items() >= {"client.rack": "rack-seven", "compression.type": "zstd"}.items()
+    assert redact("rack-seven zstd") == "*** zstd"
+
+
+def test_place_and_default_group_ignore_names_in_the_config():
+    one = make_queue("kafka://a:9092,b", "t")
+    renamed = make_queue("kafka://b:9092,a", "t", label="OTHER", key="queues.OTHER")
+    own_group = make_queue("kafka://a,b", "t", consumer_group="g")
+    assert one.group == renamed.group != make_queue(URL, "u").group
+    assert one.place("source") == renamed.place("source") != own_group.place("source")
+    assert one.place("destination") == own_group.place("destination")
