@@ -89,6 +89,9 @@ def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name):
     assert (first.body, last.body) == (b"a", b"b")
     assert (as_json.json(), as_json.content_type, as_json.parameters) == (MAP_JSON, "application/json", {})
     assert len(held) == 454 and sum("ObjectMessage" in line for line in held) == 3
+    for _ in range(7):  # a Java consumer gives up on a message after six redeliveries
+        with reading(source):
+            eventually(lambda: source.take(1, 1) or source.held())
     assert "ObjectMessage" in next(target.peek()).extras["stomp.held"]
     kept = activemq.jms_receive(name, 454)
     assert [each["body"] for each in kept] == [

@@ -148,7 +148,7 @@ def _put_time(headers: dict[str, str], name: str, moment: datetime) -> bool:
     if millis not in _MILLIS:
         return False
     headers[name] = str(millis)
-    return from_millis(millis) == moment
+    return from_millis(millis) == moment and not moment.utcoffset()
 
 
 def to_lines(headers: dict[str, str]) -> bytes:

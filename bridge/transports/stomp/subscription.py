@@ -57,6 +57,8 @@ class Subscription:
             headers["subscription-type"] = "ANYCAST" if settings.topic is None else "MULTICAST"
         else:
             headers["activemq.prefetchSize"] = window
+            # Or UNSUBSCRIBE counts as a failed delivery, and after six a Java consumer makes the message a dead letter.
+            headers["activemq.lastDeliveredSequenceId"] = "-1"
         if settings.subscription:
             headers["activemq.subscriptionName"] = settings.subscription
         if terms.transformed:
