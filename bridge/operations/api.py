@@ -23,8 +23,9 @@ class Bridge:
         return cls(load(path or os.environ.get("QUEUE_BRIDGE_CONFIG") or "bridge.toml"))
 
     def post(self, queue: str, message: Message, *, idempotency_key: str | None = None) -> None:
-        """Returns once the message is durable. For a database queue or a topic, a key makes a repeat harmless."""
-        self.posters.to(queue).submit([prepare(message, idempotency_key)]).result()
+        """Returns once the message is durable. A key makes a repeat harmless, as in the HTTP intake."""
+        for failure in self.posters.to(queue).post_each([prepare(message, idempotency_key)]).values():
+            raise failure
 
     def post_many(self, queue: str, messages: Iterable[Message]) -> int:
         """Posts in order, in batches, and returns the count once all are durable."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from bridge.config import Topic
 from bridge.contracts import (
     WINDOW_BYTES,
     BridgeError,
@@ -21,6 +22,8 @@ from bridge.contracts import (
 from bridge.engine.databases import queue_destination
 from bridge.message import Message, validate
 from bridge.operations.context import Context
+from bridge.operations.receipts import Receipts
+from bridge.transports.database import SqlQueue
 
 BATCH = 1000
 BATCHES_IN_FLIGHT = 3
@@ -55,21 +58,46 @@ def prepare(message: Message, idempotency_key: str | None = None) -> Delivery:
 @dataclass(eq=False)
 class _Call:
     left: int
+    failures: dict[Delivery, Setback] | None = None  # given if one failure is not to fail the whole call
     future: "Future[None]" = field(default_factory=Future)
+
+    def fail(self, delivery: Delivery, cause: Setback) -> None:
+        if self.failures is not None:
+            self.failures[delivery] = cause
+        elif not self.future.done():
+            self.future.set_exception(cause)
 
 
 class Poster:
     """One destination for any number of threads. What they submit at about the same time shares a commit."""
 
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, receipts: Receipts | None = None) -> None:
         self._destination = destination
+        self._receipts = receipts
         self._using = threading.Lock()
         self._lock = threading.Lock()
         self._calls: dict[Delivery, _Call] | None = None  # None while it must be opened
 
     def submit(self, deliveries: Sequence[Delivery]) -> "Future[None]":
         """Done once all are durable, or failed with the first Setback. Blocks only to connect."""
-        call = _Call(len(deliveries))
+        return self._submit(deliveries, _Call(len(deliveries)))
+
+    def post_each(self, deliveries: Sequence[Delivery]) -> dict[Delivery, Setback]:
+        """Waits for messages that have nothing to do with each other, and returns why those that failed did."""
+        if self._receipts:
+            return self._receipts.once(deliveries, self._post_each)
+        return self._post_each(deliveries)
+
+    def _post_each(self, deliveries: Sequence[Delivery]) -> dict[Delivery, Setback]:
+        failures: dict[Delivery, Setback] = {}
+        try:
+            if deliveries:
+                self._submit(deliveries, _Call(len(deliveries), failures)).result()
+        except BridgeError as error:
+            return dict.fromkeys(deliveries, error if isinstance(error, Setback) else Down(str(error)))
+        return failures
+
+    def _submit(self, deliveries: Sequence[Delivery], call: _Call) -> "Future[None]":
         call.future.set_running_or_notify_cancel()
         with self._using:
             calls = self._ready()
@@ -100,18 +128,20 @@ class Poster:
             for delivery in deliveries:
                 if call := calls.pop(delivery, None):
                     call.left -= 1
-                    if (isinstance(outcome, Setback) or not call.left) and not call.future.done():
-                        call.future.set_exception(outcome) if isinstance(outcome, Setback) else call.future.set_result(
-                            None
-                        )
+                    if isinstance(outcome, Setback):
+                        call.fail(delivery, outcome)
+                    if not call.left and not call.future.done():
+                        call.future.set_result(None)
 
     def _give_up(self, calls: dict[Delivery, _Call], error: Unavailable) -> None:
         with self._lock:
             if calls is self._calls:
                 self._calls = None
+            for delivery, call in calls.items():
+                call.fail(delivery, error)
             for call in set(calls.values()):
                 if not call.future.done():
-                    call.future.set_exception(error)
+                    call.future.set_result(None)
             calls.clear()
 
     def close(self) -> None:
@@ -130,8 +160,11 @@ class Posters:
     def to(self, name: str) -> Poster:
         with self._lock:
             if name not in self._posters:
-                config = self._context.config
-                self._posters[name] = Poster(queue_destination(config, self._context.writing, config.target(name)))
+                config, databases = self._context.config, self._context.writing
+                target, receipts = config.target(name), None
+                if not isinstance(target, Topic | SqlQueue):
+                    receipts = Receipts(databases, f"broker {name}", config.store.dedupe_window)
+                self._posters[name] = Poster(queue_destination(config, databases, target), receipts)
             return self._posters[name]
 
     def post_many(self, name: str, messages: Iterable[Message]) -> int:

@@ -24,6 +24,7 @@ from bridge.store.database import Database, NoStore
 from bridge.store.verdict import read_history
 from bridge.transports.database import SqlQueue
 from bridge.transports.database.deliveries import automatic_id
+from bridge.values import is_unicode
 
 # What `Stored.to_json` adds to a message's JSON form; `post --jsonl` passes over them.
 ROW_KEYS = ("row", "queue", "state", "size", "created_at", "due_at", "in_work", "detail", "history")
@@ -48,6 +49,10 @@ class Stored:
     detail: str | None
     history: list[dict[str, Any]]
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.message.body or b"") == (self.size or 0)
+
     def to_json(self) -> dict[str, Any]:
         return to_json(self.message) | {name: getattr(self, name) for name in ROW_KEYS}
 
@@ -69,7 +74,31 @@ def find(database: Database, selection: Selection, body_bytes: int | None = None
         yield from (_stored(database, row) for row in browse.find(database, selection, body_bytes))
 
 
-def _home(context: Context, name: str) -> tuple[Database, list[str]] | None:
+def page(database: Database, selection: Selection, size: int, body_bytes: int) -> tuple[list[Stored], int | None]:
+    """One page in bounded time, so a search may give a short one. With it, the `after` of the next, if there is one."""
+    try:
+        ids, after = browse.page(database, selection, size)
+    except NoStore:
+        return [], None
+    return [_stored(database, row) for row in browse.read(database, ids, body_bytes, skim=True)], after
+
+
+def one(database: Database, selection: Selection, body_bytes: int | None = None) -> Stored:
+    """The row that the selection's id names. Raises NotFound."""
+    for item in find(database, _pinned(database, selection), body_bytes):
+        return item
+    raise NotFound("someone else has just dealt with that message")
+
+
+def still_there(database: Database, selection: Selection) -> Selection:
+    """The selection without those of its ids that have moved on."""
+    ids = [f"row-{row}" for piece in browse.pieces(database, selection, browse.PIECE) for row in piece]
+    if not ids:
+        raise NotFound("those messages have moved on, or someone else has dealt with them first")
+    return replace(selection, ids=ids, limit=len(ids))
+
+
+def home_of(context: Context, name: str) -> tuple[Database, list[str]] | None:
     """Where a queue's rows are, unless it is on a broker."""
     queue = context.config.queues.get(name)
     if isinstance(topic := context.config.topics.get(name), Topic):
@@ -81,7 +110,7 @@ def _home(context: Context, name: str) -> tuple[Database, list[str]] | None:
 
 def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> Iterator[Stored | Message]:
     """The messages that wait in a queue, oldest first."""
-    if home := _home(context, name):
+    if home := home_of(context, name):
         yield from find(home[0], Selection("live", home[1], [wanted] if wanted else [], limit=limit))
         return
     messages = context.config.queues[name].peek()
@@ -93,12 +122,14 @@ def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> 
 
 
 def delete_from(context: Context, name: str, ids: Sequence[str], who: str) -> int:
-    home = _home(context, name)
+    home = home_of(context, name)
     if home is None:
         raise ConfigError(f"{name} is on a broker; only messages in a database queue can be deleted")
-    return _change(
-        home[0], Selection("live", home[1], ids), who, "delete", lambda c, part: browse.delete(c, "live", part)
-    )
+    return delete(home[0], Selection("live", home[1], ids), who)
+
+
+def delete(database: Database, selection: Selection, who: str) -> int:
+    return _change(database, selection, who, "delete", lambda c, ids: browse.delete(c, selection.state, ids))
 
 
 def select(
@@ -140,18 +171,17 @@ def summary(context: Context, selection: Selection) -> list[dict[str, Any]]:
 def count(context: Context, selection: Selection) -> int:
     """How many rows an action on this selection would take."""
     try:
-        return sum(map(len, browse.pieces(context.store, _pinned(context.store, selection), browse.PIECE)))
+        return browse.count(context.store, _pinned(context.store, selection))
     except NoStore:
         return 0
 
 
 def act(context: Context, action: Literal["delete", "now", "reject"], selection: Selection, who: str) -> int:
-    changes: dict[str, Callable[[sa.Connection, list[int]], list[str]]] = {
-        "delete": lambda connection, ids: browse.delete(connection, selection.state, ids),
-        "now": browse.retry_now,
-        "reject": lambda connection, ids: browse.reject(connection, ids, who),
-    }
-    return _change(context.store, selection, who, "retry now" if action == "now" else action, changes[action])
+    if action == "delete":
+        return delete(context.store, selection, who)
+    if action == "now":
+        return _change(context.store, selection, who, "retry now", browse.retry_now)
+    return _change(context.store, selection, who, action, lambda connection, ids: browse.reject(connection, ids, who))
 
 
 def replay(
@@ -185,8 +215,11 @@ def replay(
 
 
 def edited(message: Message, body: bytes | None, parameters: dict[str, Any]) -> Message:
-    """With a new body, if one is given, of the kind (text or bytes) that the old one had."""
-    return message.replace(parameters=parameters, body=message.body if body is None else body)
+    """With a new body, if one is given, of the kind (text or bytes) that the old one had, if it can be."""
+    if body is None:
+        return message.replace(parameters=parameters)
+    is_text = message.is_text and is_unicode(body.decode(errors="surrogateescape"))
+    return message.replace(parameters=parameters, body=body, is_text=is_text)
 
 
 def _pinned(database: Database, selection: Selection) -> Selection:

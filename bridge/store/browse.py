@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -11,11 +11,12 @@ from bridge.message import Message
 from bridge.store import counts, rows
 from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
-from bridge.store.schema import among, audit, id_list, in_queue, in_state, is_live, is_ready, messages, now, word
+from bridge.store.schema import among, audit, id_list, in_state, is_live, is_ready, messages, now, word
 from bridge.store.verdict import Verdict
 
 m = messages
 PIECE = 5000  # rows changed in one transaction, so that the rules never wait long
+WINDOW = 40_000  # rows that one page reads through where no index helps
 State = Literal["backlog", "retry", "dead", "live", "any"]
 _STATES: dict[str, sa.ColumnElement[bool]] = {
     "backlog": m.c.state == word("ready"),
@@ -24,22 +25,17 @@ _STATES: dict[str, sa.ColumnElement[bool]] = {
     "live": is_live(),
     "any": sa.true(),
 }
+_BACKLOG = [is_ready(), m.c.claim.is_not(None), sa.and_(_STATES["backlog"], m.c.due_at.is_not(None))]
+_KINDS = {  # each state, split along the indexes
+    "backlog": _BACKLOG,
+    "retry": [in_state("retry")],
+    "dead": [in_state("dead")],
+    "live": [*_BACKLOG, in_state("retry")],
+    "any": [*_BACKLOG, in_state("retry"), in_state("dead")],
+}
 _DETAILS = [
-    m.c[name]
-    for name in (
-        "id",
-        "queue",
-        "state",
-        "claim",
-        "created_at",
-        "due_at",
-        "attempts",
-        "rule",
-        "error",
-        "failed_at",
-        "detail",
-        "history",
-    )
+    *(m.c.id, m.c.queue, m.c.state, m.c.claim, m.c.created_at, m.c.due_at),
+    *(m.c.attempts, m.c.rule, m.c.error, m.c.failed_at, m.c.detail, m.c.history),
 ]
 
 
@@ -50,10 +46,12 @@ class Selection:
     state: State
     queues: Sequence[str] | None = None  # as the store names them
     ids: Sequence[str] = ()  # any of: "row-N", a message's id, or the id at its origin
-    search: str | None = None  # one such id, a correlation id, or a part of the error
+    search: str | None = None  # one such id, or a correlation id
     error: str | None = None  # a part of the error, in any case
-    cause: str | None = None  # a whole group, as `summary` gives it
+    cause: str | None = None  # with `rule`, a whole group as `summary` gives it
+    rule: str | None = None  # the rule in which they failed
     since: int | None = None  # failed at or after this time
+    until: int | None = None  # came in, and last failed, no later than this
     limit: int | None = None
     after: int = 0  # the last row of the page before
 
@@ -78,54 +76,92 @@ def _mentions(text: str) -> sa.ColumnElement[bool]:
     return m.c.error.icontains(text, autoescape=True) | (m.c.cause == text)
 
 
+def _ways(database: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
+    """To match the selection's ids, or its search."""
+    if selection.search and not selection.ids:
+        return [*_named(database, selection.search), _has(m.c.correlation_id, selection.search)]
+    return [way for text in selection.ids for way in _named(database, text)]
+
+
 def _conditions(selection: Selection) -> list[sa.ColumnElement[bool]]:
     conditions = [_STATES[selection.state]]
     if selection.error:
         conditions.append(_mentions(selection.error))
-    if selection.cause:
-        conditions.append(m.c.cause == rows.storable(selection.cause))
+    for column, text in ((m.c.cause, selection.cause), (m.c.rule, selection.rule)):
+        if text is not None:
+            conditions.append(column == rows.storable(text))
     if selection.since is not None:
         conditions.append(m.c.failed_at >= selection.since)
+    if selection.until is not None:
+        conditions += [m.c.created_at <= selection.until, sa.func.coalesce(m.c.failed_at, 0) <= selection.until]
     return conditions
 
 
-def _ids(database: Database, selection: Selection, most: int) -> list[int]:
+def _is_lookup(selection: Selection) -> bool:
+    """Only failed rows have indexes for ids; more indexes would slow every message down."""
+    return bool(selection.ids or (selection.search and selection.state in ("retry", "dead")))
+
+
+def _walks(database: Database, connection: sa.Connection, selection: Selection) -> list[sa.Select[Any]]:
+    """Stretches of indexes that hold the selection between them, each in the order of the rows."""
+
+    def along(column: Any, value: str, *fixed: sa.ColumnElement[bool]) -> sa.Select[Any]:
+        # Given an equality, PostgreSQL drops the column from the sort and may take another index.
+        here = column == value if database.is_sqlite else column.between(value, value)
+        return sa.select(m.c.id).where(*fixed, here, m.c.id > selection.after).order_by(column, m.c.id)
+
+    queues = counts.queues(connection) if selection.queues is None else selection.queues
+    if _is_group(selection):
+        group = _STATES[selection.state], m.c.rule == rows.storable(selection.rule or "")
+        return [along(m.c.cause, rows.storable(selection.cause or ""), *group, m.c.queue == name) for name in queues]
+    return [along(m.c.queue, name, kind) for name in queues for kind in _KINDS[selection.state]]
+
+
+def _is_group(selection: Selection) -> bool:
+    return selection.state in ("retry", "dead") and None not in (selection.cause, selection.rule)
+
+
+def _filters(database: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
+    """What a walk leaves to be checked row by row."""
+    conditions = _conditions(replace(selection, cause=None, rule=None) if _is_group(selection) else selection)
+    return [*conditions, sa.or_(*_ways(database, selection))] if selection.search else conditions
+
+
+def _ids(database: Database, selection: Selection, most: int, edge: int | None = None) -> list[int]:
     """The first rows of the selection. Each way to match is a query of its own, so that each can use its index."""
-    conditions = [*_conditions(selection), m.c.id > selection.after]
     with database.connect() as connection:
-
-        def first(ways: list[Any]) -> list[int]:
-            return sorted({row for way in ways for row in connection.scalars(way.where(*conditions).limit(most))})[
-                :most
-            ]
-
-        def looked_up(ways: list[Any]) -> list[int]:
+        if _is_lookup(selection):
             # Adding "" and 0 keeps the search off the indexes that would only narrow it to the queue.
             here = sa.true() if selection.queues is None else (m.c.queue + word("")).in_(selection.queues)
-            if selection.state not in ("retry", "dead"):  # only failed rows have indexes for ids: read through once
+            ways, conditions = _ways(database, selection), [here, *_conditions(selection), m.c.id + 0 > selection.after]
+            if selection.state not in ("retry", "dead"):  # read through once
                 ways = [sa.or_(*ways)]
-            return first([sa.select(m.c.id).where(here, way).order_by(m.c.id + 0) for way in ways])
-
-        if selection.ids:
-            return looked_up([way for text in selection.ids for way in _named(database, text)])
-        if selection.search:
-            found = looked_up([*_named(database, selection.search), _has(m.c.correlation_id, selection.search)])
-            if found or selection.state == "backlog":
-                return found
-            conditions.append(_mentions(selection.search))
-        queues = counts.queues(connection) if selection.queues is None else selection.queues
-        by_id = [
-            sa.select(m.c.id).where(in_queue(m.c.queue, queue), kind).order_by(m.c.queue, m.c.id)
-            for queue in queues
-            for kind in _kinds(selection.state)
-        ]
-        return first(by_id)
+            selects = [sa.select(m.c.id).where(way, *conditions).order_by(m.c.id + 0) for way in ways]
+        else:
+            conditions = _filters(database, selection) + ([m.c.id <= edge] if edge else [])
+            selects = [walk.where(*conditions) for walk in _walks(database, connection, selection)]
+        return sorted({row for select in selects for row in connection.scalars(select.limit(most))})[:most]
 
 
-def _kinds(state: State) -> list[sa.ColumnElement[bool]]:
-    """The state, split along the indexes."""
-    live = [is_ready(), m.c.claim.is_not(None), m.c.due_at.is_not(None)]
-    return [sa.true()] if state in ("retry", "dead") else [*live, in_state("dead")] if state == "any" else live
+def page(database: Database, selection: Selection, size: int) -> tuple[list[int], int | None]:
+    """Up to `size` rows, in bounded time, and the `after` that goes on from there unless the end is reached."""
+    edge = None
+    if not _is_lookup(selection):
+        with database.connect() as connection:
+            walks = _walks(database, connection, selection)
+            long = [walk for walk in walks if connection.scalar(walk.offset(WINDOW // len(walks)).limit(1))]
+            edges = (connection.scalar(walk.offset(WINDOW // len(long)).limit(1)) for walk in long)
+            edge = min(filter(None, edges), default=None)
+    ids = _ids(database, selection, size + 1, edge)
+    return ids[:size], ids[size - 1] if len(ids) > size else edge
+
+
+def count(database: Database, selection: Selection) -> int:
+    if _is_lookup(selection) or selection.limit or selection.state not in ("retry", "dead"):
+        return sum(map(len, pieces(database, selection, 10 * PIECE)))
+    with database.connect() as connection:
+        walks = [walk.where(*_filters(database, selection)) for walk in _walks(database, connection, selection)]
+        return sum(connection.scalar(walk.with_only_columns(sa.func.count()).order_by(None)) or 0 for walk in walks)
 
 
 def pieces(database: Database, selection: Selection, size: int) -> Iterator[list[int]]:
@@ -133,7 +169,7 @@ def pieces(database: Database, selection: Selection, size: int) -> Iterator[list
     left, after = selection.limit, selection.after
     while left is None or left > 0:
         most = size if left is None else min(size, left)
-        ids = _ids(database, Selection(**{**vars(selection), "after": after}), most)
+        ids = _ids(database, replace(selection, after=after), most)
         if ids:
             yield ids
         if len(ids) < most:
@@ -142,21 +178,34 @@ def pieces(database: Database, selection: Selection, size: int) -> Iterator[list
 
 
 def find(database: Database, selection: Selection, body_bytes: int | None = None) -> Iterator[Any]:
-    """Rows with `rows.content` and then their details. With `body_bytes`, bodies are cut short; `size` is not."""
-    content = rows.content()
-    if body_bytes is not None:
-        content[0] = sa.type_coerce(sa.func.substr(m.c.body, 1, sa.cast(body_bytes, sa.Integer)), sa.types.NullType())
-    size = sa.func.length(sa.cast(m.c.body, sa.LargeBinary)) if database.is_sqlite else sa.func.length(m.c.body)
     for ids in pieces(database, selection, 1000):
+        yield from read(database, ids, body_bytes)
+
+
+def read(database: Database, ids: Sequence[int], body_bytes: int | None, *, skim: bool = False) -> Iterator[Any]:
+    """Rows with `rows.content` and then their details. With `body_bytes`, bodies are cut short; `size` is not.
+
+    To `skim` leaves large bodies out, since SQLite reads a whole value to give its start.
+    """
+    content = rows.content()
+    size: Any = sa.func.length(m.c.body)
+    if database.is_sqlite:  # where a producer may have put text, which is measured in characters
+        is_text = sa.func.typeof(m.c.body) == word("text")
+        size = sa.case((is_text, sa.func.length(sa.cast(m.c.body, sa.LargeBinary))), else_=size)
+    if body_bytes is not None:
+        start = sa.func.substr(m.c.body, 1, sa.cast(body_bytes, sa.Integer))
+        body = sa.case((size <= body_bytes, m.c.body), (size <= 2**20 if skim else sa.true(), start))
+        content[0] = sa.type_coerce(body, sa.types.NullType())
+    runs = [ids]
+    if body_bytes is None:
         with database.connect() as connection:
-            sizes = connection.execute(
-                sa.select(m.c.id, sa.func.length(m.c.body)).where(among(m.c.id, id_list(ids))).order_by(m.c.id)
-            ).all()
-        for run in _runs(sizes if body_bytes is None else [(row, 0) for row, _ in sizes]):
-            with database.connect() as connection:
-                select = sa.select(*content, *_DETAILS, size.label("size")).where(among(m.c.id, id_list(run)))
-                found = connection.execute(select.order_by(m.c.id)).all()
-            yield from found
+            sizes = sa.select(m.c.id, sa.func.length(m.c.body)).where(among(m.c.id, id_list(ids))).order_by(m.c.id)
+            runs = list(_runs(connection.execute(sizes).all()))
+    for run in runs:
+        with database.connect() as connection:
+            select = sa.select(*content, *_DETAILS, size.label("size")).where(among(m.c.id, id_list(run)))
+            found = connection.execute(select.order_by(m.c.id)).all()
+        yield from found
 
 
 def _runs(sizes: Sequence[Any]) -> Iterator[list[int]]:

@@ -1,7 +1,7 @@
 """Adds rows, each at most once."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -24,6 +24,18 @@ _ISSUE = {
         "ON CONFLICT DO NOTHING RETURNING key"
     )
     for dialect, keys in _KEYS.items()
+}
+_PAIRS = {
+    "postgresql": "s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), 32))",
+    "sqlite": "RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 32 FROM s WHERE n + 32 < :size)",
+}
+_TIE = {
+    dialect: sa.text(
+        f"WITH {pairs} INSERT INTO bridge_receipts (key, content, expires_at) "
+        "SELECT substr(:pairs, n, 16), substr(:pairs, n + 16, 16), 0 FROM s WHERE true ON CONFLICT (key) "
+        "DO UPDATE SET content = coalesce(bridge_receipts.content, excluded.content) RETURNING key, content"
+    )
+    for dialect, pairs in _PAIRS.items()
 }
 
 
@@ -49,13 +61,17 @@ def first_times(connection: sa.Connection, keys: Sequence[bytes | None], keep: f
     return [key is None or issued.pop(key, False) for key in keys]
 
 
-def note_content(connection: sa.Connection, key: bytes, content: bytes) -> bool:
-    """Ties a receipt to the content that first came with it; False if this content is another."""
-    mine = sa.update(receipts).where(receipts.c.key == key)
-    first = connection.scalar(
-        mine.values(content=sa.func.coalesce(receipts.c.content, content)).returning(receipts.c.content)
-    )
-    return bool(first == content)
+def note_contents(connection: sa.Connection, contents: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """Ties each receipt to its content, of 16 bytes, unless it has one already. Returns the content that each has."""
+    pairs = b"".join(key + content for key, content in sorted(contents.items()))
+    tied = connection.execute(_TIE[connection.dialect.name], {"pairs": pairs, "size": len(pairs)})
+    return {key: content for key, content in tied}  # noqa: C416
+
+
+def contents_of(connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+    """Of those keys that have a receipt."""
+    found = connection.execute(sa.select(receipts.c.key, receipts.c.content).where(receipts.c.key.in_(keys)))
+    return {key: content for key, content in found}  # noqa: C416
 
 
 def add(database: Database, connection: sa.Connection, encoded: Sequence[tuple[Any, ...]], *more: str) -> None:

@@ -61,9 +61,10 @@ class RowDestination(Pool):
         return new
 
     def _check_resends(self, connection: Any, batch: list[Delivery], keys: list[bytes | None]) -> None:
-        for delivery, key in zip(batch, keys, strict=True):
-            if key and delivery.content and not enqueue.note_content(connection, key, delivery.content):
-                raise Conflict("this idempotency key was used before, for other content")
+        keyed = [(key, d.content) for d, key in zip(batch, keys, strict=True) if key and d.content]
+        first = enqueue.note_contents(connection, dict(reversed(keyed))) if keyed else {}
+        if any(first[key] != content for key, content in keyed):
+            raise Conflict
 
     def encode(self, message: Message) -> Any:
         return rows.encode(self.queue, message)
@@ -76,6 +77,9 @@ class RowDestination(Pool):
 
 class Conflict(Reject):
     """Two different messages came with one idempotency key."""
+
+    def __init__(self) -> None:
+        super().__init__("this idempotency key was used before, for other content")
 
 
 class TopicDestination(RowDestination):

@@ -111,10 +111,11 @@ def create_messages(dialect: str) -> None:
     for name, columns, condition in (
         ("ready", "queue, id", "state <> 'dead' AND claim IS NULL AND due_at IS NULL"),
         ("waiting", "queue, due_at", "due_at IS NOT NULL"),
+        ("scheduled", "queue, id", "state = 'ready' AND due_at IS NOT NULL"),
         ("claimed", "queue, claim", "claim IS NOT NULL"),
         ("ordered", "queue, coalesce(order_key, group_key, ''), id", "state <> 'dead'"),
         ("failed", "state, queue, id", "state <> 'ready'"),
-        ("by_cause", "state, queue, rule, cause", "state <> 'ready'"),
+        ("by_cause", "state, queue, rule, cause, id", "state <> 'ready'"),
         ("by_id", "substr(message_id, 1, 200)", "state <> 'ready'"),
         ("by_origin", "substr(origin_id, 1, 200)", "state <> 'ready'"),
         ("by_correlation", "substr(correlation_id, 1, 200)", "state <> 'ready'"),
