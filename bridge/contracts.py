@@ -79,13 +79,14 @@ Outcome = Done | Setback | Skipped
 
 
 class Delivery(msgspec.Struct, eq=False):
-    """A message on its way through one rule. A source fills the first five fields."""
+    """A message on its way through one rule. A source fills the first six fields."""
 
     message: Message
     handle: Any = None  # what the source needs to acknowledge it
     size: int = 0  # bytes, roughly
     identity: str | None = None  # names the physical source and this message in it; the same on every redelivery
     error: Reject | None = None  # the source could not decode it: `message` holds all there was, for a dead letter
+    at_risk: bool = False  # the source may discard it after a few more deliveries, so it goes into the store first
     original: Message | None = None  # set by steps before they replace `message`
     alone: bool = False  # suspected of a crash, so never batched with others
     fingerprint: bytes | None = None

@@ -115,13 +115,19 @@ class Worker:
                     )
         plan.tally.begin()
         self.window.enter(deliveries)
-        if self.detour and self.feeds[feed].source is plan.broker:
-            self.detour = max(0, self.detour - len(deliveries))
-            readable = [delivery for delivery in deliveries if not delivery.error]
-            if self.settlement.in_store(plan.parking.adopt, readable):
-                self.window.secure(readable)
-                deliveries = [delivery for delivery in deliveries if delivery.error]
+        if self.feeds[feed].source is plan.broker and not plan.is_intake:  # an intake stores them anyway, in order
+            deliveries = self._divert(deliveries)
         self.window.waiting.extend(deliveries)
+
+    def _divert(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """Secures in the store, untried, those that are not safe to run from the broker. Returns the rest."""
+        diverted = [d for d in deliveries if (self.detour or d.at_risk) and not d.error]
+        self.detour = max(0, self.detour - len(deliveries))
+        if not (diverted and self.settlement.in_store(self.plan.parking.adopt, diverted)):
+            return deliveries
+        self.window.secure(diverted)
+        gone = set(diverted)
+        return [delivery for delivery in deliveries if delivery not in gone]
 
     def _submit(self) -> bool:
         window, outage = self.window, self.outlet.outage

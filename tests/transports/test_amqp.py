@@ -470,14 +470,14 @@ def test_the_delivery_limit_discards_nothing(make, plain, name):
     saved = []
     for _ in range(80):
         with reading(source := theirs.source()) as take, reading(ours.source()) as take_ours:
-            assert take_ours(1)[0].error is None
-            doomed = [delivery for delivery in take(1) if delivery.error]
+            assert not take_ours(1)[0].at_risk
+            doomed = [delivery for delivery in take(1) if delivery.at_risk]
             source.ack(doomed)
             saved.extend(doomed)
         eventually(lambda: (theirs.probe(), ours.probe()) == (3 - len(saved), 1))
         if len(saved) == 3:
             break
-    assert sorted(numbers(saved)) == [0, 1, 2] and "delivery_limit" in str(saved[0].error)
+    assert sorted(numbers(saved)) == [0, 1, 2] and not any(delivery.error for delivery in saved)
 
 
 # Logging in

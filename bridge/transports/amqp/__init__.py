@@ -29,7 +29,7 @@ class AmqpQueue(Queue):
         20,
         ge=-1,
         description="The limit that the broker has for this quorum queue, or -1 for none; "
-        "a message that has used up three quarters of it becomes a dead letter before the broker can discard it",
+        "a message that has used up three quarters of it moves into the store before the broker can discard it",
     )
     heartbeat: Duration = Field(10.0, description="Silence for 5 s longer than this can end a connection")
     confirm_timeout: Duration = Field(60.0, description="How long to wait for the broker's next confirmation")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from bridge.contracts import WINDOW, Delivery, Reject, Source
+from bridge.contracts import WINDOW, Delivery, Source
 from bridge.transports.amqp import AmqpQueue
 from bridge.transports.amqp.intake import Intake
 from bridge.transports.amqp.link import Refused
@@ -55,28 +55,18 @@ class AmqpSource(Source):
                 return []
             intake.subscribe()
         label, name, base = self._queue.label, self._queue.name, self._base
-        taken, worst = [], 0
+        limit, taken, worst = self._queue.delivery_limit, [], 0
         for content in intake.take(count, size):
             tag, message, deliveries, error = decode(content, label, name)
+            taken.append(delivery := Delivery(message, base + tag, len(content[1]) + len(content[2]), None, error))
             if deliveries:
                 worst = max(worst, deliveries)
-                error = error or self._last_chance(deliveries)
-            taken.append(Delivery(message, base + tag, len(content[1]) + len(content[2]), None, error))
+                # Well before the last delivery, since a message also uses one up by being prefetched and never taken.
+                delivery.at_risk = 0 <= limit * 3 // 4 <= deliveries
         if taken and not self._exclusive:  # handing back only some of the redelivered would put them behind the rest
-            limit = self._queue.delivery_limit
             self._wary = max(1, limit // 4) <= worst <= limit
         self.want(self._wanted)
         return taken
-
-    def _last_chance(self, deliveries: int) -> Reject | None:
-        """Well before the last delivery, since a message also uses one up by being prefetched and never taken."""
-        limit = self._queue.delivery_limit
-        if not limit * 3 // 4 <= deliveries <= limit:
-            return None
-        return Reject(
-            f"{self._queue.key}: delivered {deliveries} times without being finished; "
-            f"taken out of {self._queue.name!r} before the broker discards it (delivery_limit is {limit})"
-        )
 
     def _has_turn(self) -> bool:
         if time.monotonic() < self._next_try:
