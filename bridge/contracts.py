@@ -169,7 +169,7 @@ class Source(ABC):
 
 
 class Destination(ABC):
-    """Where one rule hands its messages: a queue, a topic or a task. Only that rule's worker thread calls it."""
+    """Where one rule hands its messages: a queue, a topic or a task. One thread at a time calls it."""
 
     @abstractmethod
     def open(self, report: Report) -> None:

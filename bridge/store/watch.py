@@ -73,7 +73,10 @@ class Watcher:
 
             def wait(seconds: float) -> None:
                 self._sleep(seconds, connection.fileno())
-                database.signals.send({notice.payload for notice in connection.notifies(timeout=0)})
+                queues = {notice.payload for notice in connection.notifies(timeout=0)}
+                database.signals.send(queues)
+                if "" in queues:  # a row with a due time
+                    self.look_in(0.05)
 
             yield wait
 

@@ -12,6 +12,9 @@ from alembic.script import ScriptDirectory
 
 from bridge.store import schema
 
+# Several 1 KiB rows fit in a page, with no overflow chains.
+_PRAGMAS = ("PRAGMA page_size = 16384", "PRAGMA journal_mode = WAL")
+
 
 def upgrade(connection: sa.Connection) -> None:
     _run({}, connection=connection)
@@ -21,7 +24,8 @@ def script(dialect: str, since: str | None) -> str:
     """The same upgrade as SQL text, for a DBA."""
     output = io.StringIO()
     _run({"as_sql": True, "starting_rev": since}, dialect_name=dialect, output_buffer=output, literal_binds=True)
-    return f"BEGIN;\n\n{output.getvalue()}COMMIT;\n"
+    pragmas = "".join(f"{pragma};\n" for pragma in _PRAGMAS if dialect == "sqlite" and not since)
+    return f"{pragmas}BEGIN;\n\n{output.getvalue()}COMMIT;\n"
 
 
 def _run(mode: dict[str, Any], **target: Any) -> None:
@@ -38,8 +42,8 @@ def use_wal(connection: sa.Connection, patience: float) -> None:
     deadline = time.monotonic() + patience
     while True:
         try:
-            connection.exec_driver_sql("PRAGMA page_size = 16384")  # several 1 KiB rows a page, and no overflow chains
-            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            for pragma in _PRAGMAS:
+                connection.exec_driver_sql(pragma)
             return
         except sa.exc.OperationalError as error:
             if "locked" not in str(error) or time.monotonic() > deadline:

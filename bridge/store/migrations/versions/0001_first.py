@@ -129,7 +129,9 @@ def create_messages(dialect: str) -> None:
         )
         op.execute(
             "CREATE FUNCTION bridge_notify() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN\n"
-            "  PERFORM pg_notify('bridge_messages', left(queue, 1000)) FROM (SELECT DISTINCT queue FROM added) AS q;\n"
+            "  PERFORM pg_notify('bridge_messages', name) FROM (\n"
+            "    SELECT DISTINCT CASE WHEN due_at IS NULL THEN left(queue, 1000) ELSE '' END AS name FROM added\n"
+            "  ) AS queues;\n"
             "  RETURN NULL;\nEND $$"
         )
         op.execute(
