@@ -84,7 +84,10 @@ def config_() -> None:
 def print_(dialect: str | None, since: str | None) -> None:
     """Print the SQL that sets the store up, for a DBA to run."""
     from bridge.store import migrations
+    from bridge.store.schema import VERSION
 
+    if since is not None and since not in (f"{number:04}" for number in range(1, int(VERSION) + 1)):
+        raise click.BadParameter(f"expected a version from 0001 to {VERSION}", param_hint="--since")
     dialect = dialect or ("sqlite" if config_loader()().store.url.scheme == "sqlite" else "postgresql")
     click.echo(migrations.script(dialect, since), nl=False)
 

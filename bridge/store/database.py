@@ -190,6 +190,8 @@ class Database:
             ):
                 raise Reject(f"{self.url.key}: the database refused it: {text}") from error
             where = sqlite_path(self.url) if self.is_sqlite else self.url.address()
+            if state == "42501" and self._id is None:
+                text += "; a DBA can run the SQL from `queue-bridge schema print`, and grant its tables to this role"
             raise Down(f"{self.url.key}: {where}: {text}") from error
 
     def close(self) -> None:
