@@ -79,7 +79,7 @@ class StompQueue(Queue):
             faults.append("subscription and client_id need a topic")
         if self.topic is not None and role == "source" and not self.subscription:
             faults.append("a topic keeps nothing while the bridge is away; name a durable subscription to read it")
-        if not self.owner.isprintable():
+        if self.topic is not None and not self.owner.isprintable():
             faults.append("subscription and client_id cannot hold control characters")
         if self.tls and str(self.url).lower().startswith("stomp://"):
             faults.append("tls is set, but a stomp:// url is not encrypted; write stomp+ssl://")
