@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: docs demo test lint bench
 
 demo: .venv/installed
 	$(BIN)/queue-bridge demo
 
 test: lint
 	$(BIN)/pytest
+
+docs: .venv/installed
+	$(BIN)/python -m tests.config.page
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from bridge.contracts import ConfigError
+from bridge.secrets import Secret
 from bridge.settings import parse_duration
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -62,6 +63,14 @@ def _model_at(model: type[BaseModel], path: Iterable[Any]) -> type[BaseModel]:
     return model
 
 
+def _name_secrets(value: Any, key: str) -> None:
+    """Gives the secrets of inner tables their whole key, which their validators cannot know."""
+    for name, inner in value if isinstance(value, BaseModel) else value.items() if isinstance(value, dict) else ():
+        if isinstance(inner, Secret):
+            object.__setattr__(inner, "key", f"{key}.{name}")
+        _name_secrets(inner, f"{key}.{name}")
+
+
 class Faults:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -108,7 +117,10 @@ class Faults:
     ) -> Model | None:
         """`owner` gives the key of the table that a field came from, where tables were merged."""
         try:
-            return model.model_validate(table, context={"folder": self.folder, "key": key, **context})
+            settings = model.model_validate(table, context={"folder": self.folder, "key": key, **context})
+            for name, value in settings:
+                _name_secrets(value, f"{owner(name) if owner else key}.{name}")
+            return settings
         except ConfigError as error:
             self.lines.update(dict.fromkeys(error.faults))
         except ValidationError as invalid:

@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -78,9 +79,12 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if not path.exists():
             raise ConfigError(f"{path}: no such file; name one with -c, or start one with `queue-bridge init`")
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text := read_text(path))
     except tomllib.TOMLDecodeError as error:
         hint = next((f"; {hint}" for words, hint in _TOML_HINTS.items() if re.search(words, str(error))), "")
+        at = re.search(r"line (\d+), column (\d+)", str(error))
+        if at and not (found := text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]).isascii():
+            hint = f"; retype the {unicodedata.name(found, 'odd character').lower()} there as a plain one"
         raise ConfigError(f"{path}: not valid TOML: {error}{hint}") from None
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or str(error).partition('; use')[0]}") from None
@@ -145,6 +149,7 @@ def code_faults(rules: Iterable[Rule]) -> list[str]:
 def _missing(config: Config) -> list[str]:
     parts: list[Settings] = [config.store, config.server, *config.queues.values(), *_code(config.rules.values())]
     faults = unresolved(secret for part in parts for secret in part.secrets()) + code_faults(config.rules.values())
+    faults += config.server.faults()
     for queue in config.queues.values():
         if tls := getattr(queue, "tls", None):
             try:
