@@ -12,16 +12,12 @@ from typing import Any
 import click
 import structlog
 
+from bridge.cli.options import goes_to_journal
 from bridge.secrets import redact
 from bridge.values import printable
 
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 _COLOURS = {"info": "green", "warning": "yellow", "error": "red"}
-
-
-def _goes_to_journal() -> bool:
-    stream = os.fstat(2)
-    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
 class _Stderr:
@@ -35,7 +31,7 @@ class _Stderr:
 
 
 def set_up(form: str, level: str) -> None:
-    journal, colour = _goes_to_journal(), sys.stderr.isatty() and "NO_COLOR" not in os.environ
+    journal, colour = goes_to_journal(), sys.stderr.isatty() and "NO_COLOR" not in os.environ
 
     def paint(text: str, **style: Any) -> str:
         return click.style(text, **style) if colour else text

@@ -19,13 +19,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value a line.")
 
 
+def goes_to_journal() -> bool:
+    """Is stderr journald's, which reads a priority at the start of each line?"""
+    stream = os.fstat(2)
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
 class Group(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except BridgeError as error:
             for line in str(error).split("\n"):
-                complain(f"error: {line}")
+                complain(f"{'<3>' * goes_to_journal()}error: {line}")
             context.exit(2 if isinstance(error, ConfigError | ValueError) else 1)
 
 
@@ -58,7 +64,10 @@ def config_loader(*, thorough: bool = False) -> "Callable[[], Config]":
     def read() -> "Config":
         if env_file:
             variables = read_variables(Path(env_file))
-            os.environ.update({name: value for name, value in variables.items() if name not in inherited})
+            try:
+                os.environ.update({name: value for name, value in variables.items() if name not in inherited})
+            except UnicodeError:
+                raise ConfigError(f"--env-file {env_file}: has text that the locale lacks; use a UTF-8 one") from None
         return load(path, thorough=thorough)
 
     return read

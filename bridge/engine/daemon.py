@@ -213,6 +213,8 @@ class Daemon:
         try:
             config = self._load()
             wanted = {rule.name: rule for rule in self._choose(config)}
+            if self.config.queues and not config.queues:  # what a failed or half-done save leaves
+                raise ConfigError(f"{config.path}: has no queues; to stop every rule, stop the service")
             if config.store != self.config.store or _location(config) != self._store_at:
                 raise ConfigError("store: a change here needs a restart")
             kept = {name for name in before.keys() & wanted.keys() if signature(wanted[name]) == before[name].signature}
