@@ -38,8 +38,8 @@ class Request(BaseHTTPRequestHandler):
 class Service(ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), Request)
+    def __init__(self, tls=None, port=0):
+        super().__init__(("127.0.0.1", port), Request)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
@@ -51,6 +51,10 @@ class Service(ThreadingHTTPServer):
     @property
     def paths(self):
         return [path for _, path, *_ in self.seen]
+
+    @property
+    def bodies(self):
+        return [body for _, _, _, body, _ in self.seen]
 
     def handle_error(self, request, address):
         pass  # the client cut us off

@@ -124,9 +124,10 @@ class Stage(RowDestination):
         order = rows.order_key("" if group is None else values.to_text(group)[0]) if self.group_by else None
         return rows.encode(self.queue, message, order)
 
-    def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
-        self._added += len(encoded)
-        return super().insert(connection, encoded)
+    def write(self, batch: list[Delivery]) -> list[bool]:
+        new = super().write(batch)
+        self._added += sum(new)  # after the commit: a count in between may see them twice, but cannot miss them
+        return new
 
     def window(self) -> int:
         if self._room() <= 0 and (started := time.monotonic()) > self._count_at:
