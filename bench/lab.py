@@ -1,15 +1,23 @@
 """What a row works with: brokers, sites, and a clean start for each round."""
 
 import contextlib
+import os
+import signal
+import subprocess
+import sys
 import tempfile
+import uuid
+from collections import Counter
 from pathlib import Path
 
 import psycopg
 
 from tests.brokers import ActiveMQ, Kafka, Postgres, RabbitMQ
+from tests.brokers.process import Daemon
 from tests.site import Site
 
 BROKERS = {broker.name: broker for broker in (Postgres, ActiveMQ, RabbitMQ, Kafka)}
+ROOT = Path(__file__).parents[1]
 
 
 class Lab:
@@ -17,6 +25,7 @@ class Lab:
 
     def __init__(self, options):
         self.options = options
+        self.stacks = Counter()  # what py-spy saw
         self._running = {}
         self._scopes = []
 
@@ -32,6 +41,10 @@ class Lab:
         new = [name for name in needs if name not in self._running]
         for name in new:
             self._running[name] = BROKERS[name]().__enter__()
+        if "postgres" in new:
+            self.sql("CREATE DATABASE store")
+            with self.scope():
+                self.site(store=self._url("store")).cli("schema", "upgrade")
         return new
 
     @contextlib.contextmanager
@@ -53,20 +66,25 @@ class Lab:
             with self.scope():
                 yield number
 
-    def size(self, count):
-        return max(1, count // 10) if self.options.quick else count
+    def size(self, count, least=1):
+        return max(least, round(count * self.options.scale))
 
     def folder(self):
         return Path(self.enter(tempfile.TemporaryDirectory(prefix="queue-bridge-bench-")))
 
-    def database(self):
-        url = self.postgres.database()
-        self.defer(self._drop, url.rpartition("/")[2])
-        return url
-
-    def _drop(self, name):
+    def sql(self, statement):
         with psycopg.connect(self.postgres.url, autocommit=True) as connection:
-            connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+            connection.execute(statement)
+
+    def database(self):
+        """The URL of a new database, with an empty store in it."""
+        name = f"bench_{uuid.uuid4().hex[:12]}"
+        self.sql(f"CREATE DATABASE {name} TEMPLATE store")
+        self.defer(self.sql, f"DROP DATABASE {name} WITH (FORCE)")
+        return self._url(name)
+
+    def _url(self, database):
+        return f"{self.postgres.url.rpartition('/')[0]}/{database}"
 
     def site(self, config="", store=None):
         """A config with a store of its own: on PostgreSQL if the row has it, unless `store` is a URL."""
@@ -75,3 +93,28 @@ class Lab:
         site.configure(config)
         self.defer(site.close)
         return site
+
+    def spawn(self, *command, env=None):
+        log = self.folder() / "output"
+        daemon = Daemon(command, log, cwd=ROOT, env=os.environ | (env or {}))
+        daemon.log = log.read_text
+        self.defer(daemon.kill)
+        return daemon
+
+    @contextlib.contextmanager
+    def profile(self, pid):
+        """With --profile, samples a process of ours and its children."""
+        if not self.options.profile:
+            yield
+            return
+        raw = self.folder() / "stacks"
+        options = ["--subprocesses", "--nonblocking", "--function", "--rate=200", "--format=raw", f"--output={raw}"]
+        command = [Path(sys.executable).with_name("py-spy"), "record", f"--pid={pid}", *options]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as spy:
+            try:
+                yield
+            finally:
+                spy.send_signal(signal.SIGINT)
+        for line in raw.read_text().splitlines() if raw.exists() else ():
+            stack, _, samples = line.rpartition(" ")
+            self.stacks[stack] += int(samples)
