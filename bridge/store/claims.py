@@ -9,7 +9,20 @@ from sqlalchemy import bindparam
 
 from bridge.store import rows
 from bridge.store.enqueue import FAILED
-from bridge.store.schema import among, id_list, in_queue, in_state, instances, is_ready, messages, now, one_of
+from bridge.store.schema import (
+    among,
+    claimed_by,
+    id_list,
+    in_queue,
+    in_state,
+    instances,
+    is_ready,
+    messages,
+    not_dead,
+    now,
+    one_of,
+    unclaimed,
+)
 
 m = messages
 QUEUE = bindparam("lane", type_=sa.Text)
@@ -37,7 +50,7 @@ def size_of(table: sa.FromClause) -> sa.ColumnElement[int]:
 
 def claiming(chosen: sa.ColumnElement[bool]) -> sa.Update:
     lease_stands = sa.exists().where(instances.c.id == TOKEN, instances.c.ended.is_(None))
-    update = sa.update(m).where(chosen, m.c.claim.is_(None), lease_stands).values(claim=TOKEN)
+    update = sa.update(m).where(chosen, unclaimed(), lease_stands).values(claim=TOKEN)
     return update.returning(*rows.content(), *(m.c[name] for name in Claimed._fields))
 
 
@@ -87,11 +100,11 @@ def in_order(claimed: Iterable[Any]) -> list[Any]:
     return sorted(claimed, key=lambda row: row[7])  # RETURNING promises no order
 
 
-_MINE = sa.and_(among(m.c.id, IDS), m.c.claim == TOKEN)
+_MINE = sa.and_(among(m.c.id, IDS), claimed_by(TOKEN))
 _FINISH = sa.delete(m).where(_MINE)
 _RELEASE = sa.update(m).where(_MINE).values(claim=None)
 _RELEASE_OTHERS = sa.update(m).where(m.c.queue == QUEUE, m.c.claim == TOKEN, ~among(m.c.id, IDS)).values(claim=None)
-_FAIL = sa.update(m).where(m.c.id == bindparam("row"), m.c.claim == TOKEN).values(claim=None, **FAILED)
+_FAIL = sa.update(m).where(m.c.id == bindparam("row"), claimed_by(TOKEN)).values(claim=None, **FAILED)
 
 
 def finish(connection: sa.Connection, token: str, ids: Iterable[int]) -> None:
@@ -104,7 +117,7 @@ def release(connection: sa.Connection, token: str, ids: Iterable[int]) -> None:
 
 def release_others(connection: sa.Connection, token: str, queue: str, kept: Iterable[int], *, dead: bool) -> int:
     """Hands back this instance's claims on the queue, including any whose answer never arrived."""
-    statement = _RELEASE_OTHERS.where(m.c.state == "dead" if dead else m.c.state != "dead")
+    statement = _RELEASE_OTHERS.where(~not_dead() if dead else not_dead())
     return connection.execute(statement, {"token": token, "lane": queue, "ids": id_list(kept)}).rowcount
 
 
@@ -119,7 +132,7 @@ def has_work(connection: sa.Connection, queue: str, *, dead: bool, soon: float, 
     here = m.c.queue == queue
     if dead:
         return bool(connection.scalar(sa.select(sa.exists().where(here, in_state("dead")))))
-    kinds = [m.c.claim.is_not(None) & (m.c.state != "dead"), m.c.due_at <= now + int(soon * 1000)]
+    kinds = [m.c.claim.is_not(None) & not_dead(), m.c.due_at <= now + int(soon * 1000)]
     if not ordered:
         kinds.append(is_ready())
     return bool(connection.scalar(sa.select(sa.or_(*(sa.exists().where(here, kind) for kind in kinds)))))

@@ -8,11 +8,11 @@ from sqlalchemy import bindparam
 
 from bridge.store.claims import IDS, QUEUE, Wanted, claiming, in_order, is_fit, size_of
 from bridge.store.database import Database
-from bridge.store.schema import among, id_list, in_queue, is_live, is_ready, messages, order_of
+from bridge.store.schema import among, id_list, in_queue, is_live, is_ready, messages, not_dead, order_of
 
 m = messages
-_CLAIM = claiming(sa.and_(among(m.c.id, IDS), is_ready()))
-_IN_WORK = sa.select(order_of()).where(m.c.queue == QUEUE, m.c.claim.is_not(None), is_live())
+_CLAIM = claiming(sa.and_(among(m.c.id, IDS), not_dead(), m.c.due_at.is_(None)))
+_IN_WORK = sa.select(order_of()).where(m.c.queue == QUEUE, m.c.claim.is_not(None), not_dead())
 
 
 def _head(after: Any, name: str) -> sa.ScalarSelect[int]:
@@ -63,7 +63,7 @@ def claim_groups(database: Database, wanted: Wanted, start: str, groups: int) ->
 def _line() -> "sa.Select[*tuple[Any, ...]]":
     """The ready rows at the front of a queue, up to the first that waits for its time; none if one is in work."""
     other = m.alias("other")
-    in_work = sa.exists().where(other.c.queue == QUEUE, other.c.claim.is_not(None), is_live(other))
+    in_work = sa.exists().where(other.c.queue == QUEUE, other.c.claim.is_not(None), not_dead(other))
     # Adding 0 keeps the search on the few waiting rows, off the primary key.
     waiting = sa.select(sa.func.min(other.c.id + 0)).where(other.c.queue == QUEUE, other.c.due_at.is_not(None))
     ahead = m.c.id < sa.func.coalesce(waiting.scalar_subquery(), sa.literal_column(str(2**63 - 1)))

@@ -12,6 +12,7 @@ from bridge.secrets import Url
 # Queue tables swing between empty and huge, so their statistics mislead; every statement has an index made for it.
 _SESSION = """
 SELECT set_config('enable_seqscan', 'off', false), set_config('enable_bitmapscan', 'off', false),
+       set_config('enable_sort', 'off', false), set_config('enable_incremental_sort', 'off', false),
        set_config('jit', 'off', false), set_config('idle_in_transaction_session_timeout', '10s', false),
        set_config('default_transaction_isolation', 'read committed', false),
        CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', false) END

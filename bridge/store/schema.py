@@ -156,13 +156,29 @@ def upsert(connection: sa.Connection, table: sa.TableClause) -> Any:
     return postgresql.insert(table)
 
 
-# Conditions worded as the partial indexes of bridge_messages are.
+# Conditions on bridge_messages. A queue fills far faster than PostgreSQL's statistics follow, and a partial index that
+# was empty then looks free to read whole. So each condition fits one index, or none.
 def is_live(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
-    return table.c.state != word("dead")
+    """Fits the index by group."""
+    return table.c.state + word("") != word("dead")
+
+
+def not_dead(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
+    """Fits none."""
+    return word("") + table.c.state != word("dead")
+
+
+def claimed_by(token: sa.ColumnElement[str], table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
+    """Fits none, so that rows are found by their ids."""
+    return sa.func.coalesce(table.c.claim, word("")) == token
+
+
+def unclaimed(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
+    return claimed_by(word(""), table)
 
 
 def is_ready(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
-    return sa.and_(is_live(table), table.c.claim.is_(None), table.c.due_at.is_(None))
+    return sa.and_(table.c.state != word("dead"), table.c.claim.is_(None), table.c.due_at.is_(None))
 
 
 def in_state(state: str, table: sa.FromClause = messages) -> sa.ColumnElement[bool]:

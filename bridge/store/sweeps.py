@@ -17,15 +17,16 @@ from bridge.store.schema import (
     in_queue,
     in_state,
     instances,
-    is_live,
     is_ready,
     messages,
+    not_dead,
     now,
     one_of,
     receipts,
     reports,
     rules,
     samples,
+    unclaimed,
     workers,
 )
 from bridge.store.verdict import Verdict
@@ -34,7 +35,7 @@ m = messages
 PIECE = 2000
 MAX_REPORTS = 200_000
 DAY = 86_400_000
-_FREE = sa.and_(is_live(), m.c.claim.is_(None))
+_FREE = sa.and_(not_dead(), unclaimed())
 _EXPIRE = sa.update(m).where(m.c.id == sa.bindparam("row"), _FREE).values(**FAILED)
 
 

@@ -108,17 +108,18 @@ def create_messages(dialect: str) -> None:
         *(checks if dialect == "sqlite" else []),
         sqlite_autoincrement=True,  # or a late acknowledgement could meet a new row with an old id
     )
+    # Each condition is worded so that only the statements meant for its index imply it; see schema.py.
     for name, columns, condition in (
         ("ready", "queue, id", "state <> 'dead' AND claim IS NULL AND due_at IS NULL"),
         ("waiting", "queue, due_at", "due_at IS NOT NULL"),
         ("scheduled", "queue, id", "state = 'ready' AND due_at IS NOT NULL"),
         ("claimed", "queue, claim", "claim IS NOT NULL"),
-        ("ordered", "queue, coalesce(order_key, group_key, ''), id", "state <> 'dead'"),
+        ("ordered", "queue, coalesce(order_key, group_key, ''), id", "(state || '') <> 'dead'"),
         ("failed", "state, queue, id", "state <> 'ready'"),
         ("by_cause", "state, queue, rule, cause, id", "state <> 'ready'"),
-        ("by_id", "substr(message_id, 1, 200)", "state <> 'ready'"),
-        ("by_origin", "substr(origin_id, 1, 200)", "state <> 'ready'"),
-        ("by_correlation", "substr(correlation_id, 1, 200)", "state <> 'ready'"),
+        ("by_id", "substr(message_id, 1, 200)", "state <> 'ready' AND message_id IS NOT NULL"),
+        ("by_origin", "substr(origin_id, 1, 200)", "state <> 'ready' AND origin_id IS NOT NULL"),
+        ("by_correlation", "substr(correlation_id, 1, 200)", "state <> 'ready' AND correlation_id IS NOT NULL"),
     ):
         op.execute(f"CREATE INDEX bridge_messages_{name} ON bridge_messages ({columns}) WHERE {condition}")
     if dialect == "postgresql":
