@@ -13,6 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.contracts import BridgeError, Unavailable
+from bridge.store import claims
 from bridge.store.database import Database
 from bridge.store.schema import instances, messages, now, rules
 from bridge.store.watch import Watcher
@@ -68,6 +69,8 @@ class Lease:
         self._steady_since = 0.0
         self._renewed_at: float | None = None
         self._next_rescue = 0.0
+        self._abandoned: set[tuple[str, bool]] = set()  # queues, and whether it is their dead letters
+        self._tidying = threading.Lock()
 
     def start(self) -> None:
         self._watcher = Watcher(self.database)
@@ -79,6 +82,24 @@ class Lease:
         if token := self.token:
             return token
         raise Unavailable(self.fault or "the lease was lost")
+
+    def abandon(self, queue: str, dead: bool) -> None:
+        """For a source that closes and cannot hand back its claims. No other instance could, while this one lives."""
+        self._abandoned.add((queue, dead))
+
+    def inherit(self, queue: str, dead: bool) -> bool:
+        """For a source that opens. True if abandoned claims are now its job."""
+        with self._tidying:
+            found = (queue, dead) in self._abandoned
+            self._abandoned.discard((queue, dead))
+        return found
+
+    def _release_abandoned(self) -> None:
+        with self._tidying, suppress(BridgeError):  # a full disk may refuse this and still allow a renewal
+            for queue, dead in list(self._abandoned):
+                with self.database.write(reserved=True) as connection:
+                    claims.release_others(connection, self.token or "", queue, (), dead=dead)
+                self._abandoned.remove((queue, dead))
 
     def stop(self) -> None:
         """Ends the lease in good order: what is still claimed goes back, and is not blamed."""
@@ -94,6 +115,7 @@ class Lease:
             try:
                 self._renew()
                 self.fault = None
+                self._release_abandoned()
             except BridgeError as error:
                 self.fault = str(error)
             self.tried.set()

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from bridge.contracts import BridgeError, Delivery, Down, Source, Unavailable
@@ -15,6 +16,7 @@ from bridge.store.verdict import Verdict
 from bridge.transports.database.deliveries import Reading, is_suspect, past_of, to_deliveries
 
 NO_LIMIT = 2**31 - 1
+DOUBT_AGAIN = 10.0  # seconds; a claim whose connection broke can still commit after we have looked for it
 LOOK_BACK = 20_000  # ids; a row can commit after later ones
 
 
@@ -37,12 +39,14 @@ class RowSource(Source):
         self._mine: set[int] = set()
         self._hinted = True
         self._in_doubt = False  # a statement failed, so the database may hold claims that we never heard of
+        self._doubt_at = inf
         self._suspect: int | None = None
         self._limit = NO_LIMIT
         self._after, self._rewind_at = 0, 0.0
 
     def open(self, wake: Callable[[], None]) -> None:
         self._token = self.lease.current()
+        self._in_doubt = self.lease.inherit(self.queue, self.reading.dead)
 
         def hint() -> None:
             self._hinted = True
@@ -63,6 +67,8 @@ class RowSource(Source):
         return to_deliveries(self._next_rows(count, size), self.reading, self.database.id)
 
     def _next_rows(self, count: int, size: int) -> list[Any]:
+        if time.monotonic() > self._doubt_at:
+            self._in_doubt, self._hinted, self._doubt_at = True, True, inf
         if not self._hinted:
             return []
         self._hinted = False
@@ -181,12 +187,14 @@ class RowSource(Source):
         if self._reader:
             self.database.signals.remove(self._reader)
             self._reader = None
-        if self._mine or self._in_doubt:
+        if self._mine or self._in_doubt or self._doubt_at < inf:
             self._in_doubt = True
             self._forget(list(self._mine))
             if not self.lease.fault:
-                with suppress(BridgeError):  # or the end of the lease frees them
+                with suppress(BridgeError):
                     self._release_all_but(set())
+            if self._in_doubt:
+                self.lease.abandon(self.queue, self.reading.dead)
 
     def _release_all_but(self, kept: set[int]) -> None:
         with self.database.write() as connection:
@@ -202,4 +210,5 @@ class RowSource(Source):
             yield self._token or ""
         except BridgeError as error:
             self._in_doubt = self._hinted = True
+            self._doubt_at = time.monotonic() + DOUBT_AGAIN
             raise Unavailable(str(error)) from error

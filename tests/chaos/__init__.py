@@ -1,0 +1,1 @@
+"""The fault campaign and the soak; see docs/faults.md."""
