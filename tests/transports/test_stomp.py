@@ -221,7 +221,8 @@ def test_many_queues_share_connections_and_leave_one_by_one(broker, name):
             destination.submit([Delivery(Message(target.name))])
         taken = [take(1) for take in takes]
         assert [each[0].message.text() for each in taken] == [target.name for target in targets]
-        assert connections() - before == 2 + 2 + 8  # the first destinations have their own
+        reading_over = 60 if broker.name == "artemis" else 2
+        assert connections() - before == reading_over + 2 + 8  # the first destinations have their own
         sources[0].close()
         assert [delivery.message.text() for delivery in drain(targets[0])] == [targets[0].name]
         sources[1].ack(taken[1])

@@ -11,6 +11,8 @@ from bridge.transports.stomp.frames import Broken, Frame
 from bridge.transports.stomp.settings import StompQueue
 
 _REPLIES = "queue-bridge.replies"
+_CONSUMERS = "listConsumersAsJSON"  # an operation among the counters; it gives what all consumers have in hand
+_IN_HAND = ("messagesInTransit", "messagesAcknowledgedAwaitingCommit")
 _ASK_AGAIN = 3600.0
 _PING_EVERY = 0.5
 
@@ -59,6 +61,14 @@ class Counters:
             pass
         return None
 
+    def stranded(self) -> int:
+        """Messages that count as being delivered while no consumer has any.
+
+        When a connection drops, Artemis now and then mislays each consumer's oldest message until it is restarted.
+        """
+        counts = self.read("deliveringCount", _CONSUMERS, "deliveringCount")
+        return min(counts[0], counts[2]) if counts and not counts[1] else 0
+
     def _ask(self, connection: Connection, names: tuple[str, ...]) -> list[int]:
         with connection.mailbox() as (name, mailbox):
             options = {"subscription-type": "MULTICAST", "receipt": name}
@@ -68,11 +78,15 @@ class Counters:
                 counts = []
                 for attribute in names:
                     tag = connection.new_name()
-                    request = {"_AMQ_ResourceName": self._resource, "_AMQ_Attribute": attribute, "reply-to": _REPLIES}
-                    connection.send("activemq.management", "", headers={**request, "correlation-id": tag}, receipt=name)
+                    kind, body = ("_AMQ_OperationName", "[]") if attribute == _CONSUMERS else ("_AMQ_Attribute", "")
+                    request = {"_AMQ_ResourceName": self._resource, kind: attribute, "reply-to": _REPLIES}
+                    request |= {"destination": "activemq.management", "correlation-id": tag, "receipt": name}
+                    connection.send_frame("SEND", request, body)  # with no content-length, so it is text
                     while (reply := mailbox.get())[1].get("correlation-id") != tag:
                         pass
                     (count,) = json.loads(reply[2])
+                    if attribute == _CONSUMERS:  # before these fields existed, every consumer counts as busy
+                        count = sum(consumer.get(key, 1) for consumer in json.loads(count) for key in _IN_HAND)
                     counts.append(int(count))
                 return counts
             finally:

@@ -235,6 +235,10 @@ class Link:
         key = address, settings.tls, settings.heartbeat, self._purpose, id(self) if self.alone or client_id else None
         connection = _shared.acquire(key, lambda: _connect(settings, address, client_id))
         self._held = key, connection
+        if connection.artemis and connection.links and self._purpose == "consume" and not self.alone:
+            self.release()  # the more consumers a dropped connection had, the likelier Artemis is to mislay a message
+            self.alone = True
+            return self.connect()
         connection.links += 1
         return connection
 

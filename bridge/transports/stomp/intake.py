@@ -20,8 +20,11 @@ class Intake:
     order, it first lets the old subscription run empty.
     """
 
-    def __init__(self, settings: StompQueue, exclusive: bool, link: Link, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: StompQueue, exclusive: bool, link: Link, counters: artemis.Counters, wake: Callable[[], None]
+    ) -> None:
         self._settings, self._exclusive, self._link, self._wake = settings, exclusive, link, wake
+        self._counters = counters
         self.connection = link.connect()
         self.on_artemis = self.connection.artemis
         self.on_classic_queue = not self.on_artemis and settings.topic is None
@@ -57,9 +60,13 @@ class Intake:
         if self._subscription and not self._subscription.terms.window:
             self._subscription.stop()
             self._subscribe(self._terms())
-        elif not self._subscription and self._lock and self._lock.is_ours:
+        elif not self._subscription and self._lock and self._lock.is_ours and self._is_all_back():
             self._subscribe(self._terms())
         return self._subscription
+
+    def _is_all_back(self) -> bool:
+        """On Artemis: or newer messages would overtake what the last holder had, or what the broker has mislaid."""
+        return not any(self._counters.read("deliveringCount") or ())
 
     def ready(self) -> Subscription | None:
         """The subscription, if its frames may be handed out now. Renews it when it is time to."""

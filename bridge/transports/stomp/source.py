@@ -16,6 +16,7 @@ from bridge.transports.stomp.subscription import Subscription
 
 _QUIET = 1.0
 _BEHIND_OBJECT = "it shows no body, and an ObjectMessage in this subscription keeps the broker from telling more"
+_STRANDED = "Artemis mislaid it when a connection dropped, and will deliver it once the broker is restarted"
 _UNSEEN = "Artemis cannot convert it for STOMP and never showed it; it may be a JMS StreamMessage"
 
 
@@ -29,16 +30,17 @@ class StompSource(Source):
         self._wanted: int | None = None
         self._held: dict[str, tuple[str, int]] = {}  # by id: why, and how much of a window it takes up
         self._unseen = 0
+        self._stranded = 0, 0  # at the last two looks; one alone may fall in the middle of a handover
         self._quiet: tuple[object, float] = None, 0.0  # a state of the subscription, and since when
         # A durable subscription has no browser, so it asks for the transformation itself once there is a need.
         self._transform_breaks = self._transform_untried = False
 
     def open(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._held, self._unseen = {}, 0
+        self._held, self._unseen, self._stranded = {}, 0, (0, 0)
         with as_outage(self._settings):
             require_sound(self._settings, "source")
-            self._intake = Intake(self._settings, self._exclusive, self._link, wake)
+            self._intake = Intake(self._settings, self._exclusive, self._link, self._counters, wake)
             self._transform_breaks, self._transform_untried = self._transform_untried, False
             if self._wanted:
                 self.want(self._wanted)
@@ -89,11 +91,15 @@ class StompSource(Source):
 
     def held(self) -> list[str]:
         lines = [f"{name}: {reason}" for name, (reason, _) in list(self._held.items())]
-        return lines + [f"a message: {_UNSEEN}"] * self._unseen
+        return lines + [f"a message: {_UNSEEN}"] * self._unseen + [f"a message: {_STRANDED}"] * min(self._stranded)
 
     def backlog(self) -> int | None:
         counts = self._intake and self._intake.on_artemis and self._counters.read("messageCount")
+        self._look_for_stranded(bool(counts and counts[0]))
         return counts[0] if counts else None
+
+    def _look_for_stranded(self, has_messages: bool) -> None:
+        self._stranded = self._stranded[1], self._counters.stranded() if has_messages else 0
 
     def drained(self) -> bool:
         with as_outage(self._settings):
@@ -207,8 +213,10 @@ class StompSource(Source):
                 subscription.connection.echo(name)  # our acknowledgements have been counted
                 mailbox.get()
         counts = self._counters.read("messageCount", "scheduledCount", "deliveringCount", "consumerCount")
+        self._look_for_stranded(bool(counts and counts[0]))
+        stranded = min(self._stranded)
         if not subscription:
-            return bool(counts and counts[0] == counts[1])
+            return bool(stranded or (counts and counts[0] == counts[1]))
         state = subscription.name, subscription.received, counts
         if state != self._quiet[0]:
             self._quiet = state, monotonic()
@@ -216,7 +224,7 @@ class StompSource(Source):
         if counts is None:
             return is_quiet
         total, scheduled, delivering, consumers = counts
-        extra = total - scheduled - len(subscription.held)
+        extra = total - scheduled - len(subscription.held) - stranded
         # What counts as delivered to the only consumer, yet never came, is what the broker failed to convert.
         if extra > 0 and not (is_quiet and consumers == 1 and delivering == total - scheduled):
             return False
