@@ -2,7 +2,7 @@
 
 import click
 
-from bridge.cli import failures, messages, run, setup, watch
+from bridge.cli import failures, messages, run, serve, setup, watch
 from bridge.cli.options import Group, config_options
 
 
@@ -17,7 +17,7 @@ def main() -> None:
 
 
 for command in (
-    *(run.run, setup.check, setup.init, setup.demo, setup.reload, setup.schema),
+    *(run.run, serve.serve, setup.check, setup.init, setup.demo, setup.reload, setup.schema),
     *(messages.post, messages.peek, messages.delete, messages.try_),
     *(watch.status, watch.reports, watch.pause, watch.resume),
     *(failures.dead, failures.retries),

@@ -48,4 +48,4 @@ def show() -> None:
             Daemon(lambda: load(path), "demo", drain=True).run()
             _heading("4. `queue-bridge reports`: each drain left one")
             print_reports(bridge.reports())
-    click.echo("\nNext: `queue-bridge init` writes a config of your own.")
+    click.echo("\nNext: `queue-bridge demo --serve` shows the console; `queue-bridge init` starts your own config.")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import click
@@ -23,6 +23,9 @@ def log_options(command: F) -> F:
     return click.option("--log-format", type=forms, default="text", envvar="QUEUE_BRIDGE_LOG_FORMAT")(command)
 
 
+listen_option = click.option("--listen", metavar="HOST:PORT", help="Default: server.listen, or 127.0.0.1:8091.")
+
+
 @click.command()
 @config_options
 @click.option("--instance", metavar="NAME", help="This instance's name in status. Default: host and process id.")
@@ -35,19 +38,40 @@ def log_options(command: F) -> F:
     help="Run only these rules; takes globs.",
 )
 @click.option("--drain", is_flag=True, help="Exit once nothing due is left: 0 if all was delivered, 3 if some stay.")
+@click.option("--serve", is_flag=True, help="Also serve the HTTP intake, console and metrics.")
+@listen_option
 @log_options
-def run(instance: str | None, patterns: Sequence[str], drain: bool, log_format: str, log_level: str) -> None:
+def run(
+    instance: str | None,
+    patterns: Sequence[str],
+    drain: bool,
+    serve: bool,
+    listen: str | None,
+    log_format: str,
+    log_level: str,
+) -> None:
     """Run the rules until stopped. SIGHUP reloads the config."""
     from bridge.cli import logs
     from bridge.engine.daemon import Daemon
 
+    if listen and not serve:
+        raise click.UsageError("--listen needs --serve")
     logs.set_up(log_format, log_level)
     daemon = Daemon(config_loader(), instance, patterns, drain=drain)
     daemon.handle_signals()
-    with _progress(daemon, shown=drain and sys.stderr.isatty()):
+    with _serving(daemon, listen) if serve else nullcontext(), _progress(daemon, shown=drain and sys.stderr.isatty()):
         ended = daemon.run()
     if daemon.drain:
         sys.exit(_verdict(daemon, ended))
+
+
+@contextmanager
+def _serving(daemon: "Daemon", listen: str | None) -> Iterator[None]:
+    from bridge.web.server import WebServer
+
+    with WebServer(daemon.config, listen, daemon.databases) as server:
+        daemon.on_reload = server.reload
+        yield
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import click
 
 from bridge.cli.options import config_loader, config_options, config_path, open_bridge
 from bridge.cli.output import complain, plural, say
+from bridge.cli.run import listen_option
 from bridge.contracts import BridgeError
 
 
@@ -47,8 +48,16 @@ def init() -> None:
 
 
 @click.command()
-def demo() -> None:
+@click.option("--serve", is_flag=True, help="Keep some flows running, and serve the console for them.")
+@listen_option
+def demo(serve: bool, listen: str | None) -> None:
     """Show a copy, a task and their reports, with no broker and nothing left behind."""
+    if serve:
+        from bridge.cli import demo_flows
+
+        return demo_flows.serve(listen)
+    if listen:
+        raise click.UsageError("--listen needs --serve")
     from bridge.cli.demo import show
 
     show()

@@ -150,6 +150,7 @@ def _missing(config: Config) -> list[str]:
     parts: list[Settings] = [config.store, config.server, *config.queues.values(), *_code(config.rules.values())]
     faults = unresolved(secret for part in parts for secret in part.secrets()) + code_faults(config.rules.values())
     faults += config.server.faults()
+    faults += config.server.faults()
     for queue in config.queues.values():
         if tls := getattr(queue, "tls", None):
             try:

@@ -176,6 +176,11 @@ def count(context: Context, selection: Selection) -> int:
         return 0
 
 
+def count_in(database: Database, selection: Selection) -> int:
+    """As `count`, but passing over ids that have moved on."""
+    return browse.count(database, selection)
+
+
 def act(context: Context, action: Literal["delete", "now", "reject"], selection: Selection, who: str) -> int:
     if action == "delete":
         return delete(context.store, selection, who)

@@ -1,0 +1,1 @@
+"""The HTTP intake, the JSON API, the metrics and the console."""

@@ -1,0 +1,89 @@
+"""The routes, and what every answer has in common."""
+
+from pathlib import Path
+
+import structlog
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import Message, Receive, Scope, Send
+
+from bridge.contracts import BridgeError
+from bridge.web import api, metrics
+from bridge.web.console import actions, messages, pages, session
+from bridge.web.intake import Intake
+from bridge.web.refusals import Refusal, refusal_for
+from bridge.web.service import Service, service_of
+
+_POLICY = (
+    b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    b"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY),
+    (b"x-frame-options", b"DENY"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+]
+
+log = structlog.get_logger()
+
+
+async def _alive(request: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+def _ready(request: Request) -> Response:
+    if not service_of(request).is_ready():
+        raise Refusal(503, "the store does not answer")
+    return PlainTextResponse("ok\n")
+
+
+async def _only_post(request: Request) -> Response:
+    raise HTTPException(405, "messages are sent here with POST", {"Allow": "POST"})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    refusal = refusal_for(error)
+    if request.url.path.startswith("/api/"):
+        return api.Json({"error": refusal.reason}, refusal.status, refusal.headers)
+    return PlainTextResponse(refusal.reason + "\n", refusal.status, refusal.headers)
+
+
+class App:
+    def __init__(self, service: Service) -> None:
+        self._intake = Intake()
+        routes = [
+            Route("/healthz", _alive),
+            Route("/readyz", _ready),
+            Route("/metrics", metrics.endpoint(self._intake.answers)),
+            Route("/queues/{name:path}/messages", _only_post, methods=["GET", "PUT", "PATCH", "DELETE"]),
+            Mount("/api", routes=api.ROUTES),
+            Mount("/static", StaticFiles(directory=Path(pages.__file__).with_name("static"))),
+            *(route for module in (session, pages, messages, actions) for route in module.ROUTES),
+        ]
+        handlers = dict.fromkeys((Refusal, BridgeError, HTTPException), _refuse)
+        self._rest = Starlette(routes=routes, exception_handlers=handlers)
+        self._rest.router.redirect_slashes = False
+        self.service = service  # a reload puts another in its place
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+
+        async def send_guarded(event: Message) -> None:
+            if event["type"] == "http.response.start":
+                caching = b"no-cache" if path.startswith("/static/") else b"no-store"
+                event["headers"] = [*event["headers"], *_HEADERS, (b"cache-control", caching)]
+            await send(event)
+
+        try:
+            if scope["method"] == "POST" and path.startswith("/queues/") and path.endswith("/messages"):
+                await self._intake.handle(self.service, path[8:-9], scope, receive, send)
+            else:
+                await self._rest({**scope, "service": self.service}, receive, send_guarded)
+        except Exception:
+            log.exception("internal error", path=path)
+            raise

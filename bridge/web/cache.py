@@ -1,0 +1,73 @@
+"""Answers that cost much or may hang, worked out once for everyone who asks."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+MOST = 64
+REST = 4  # an answer stays fresh for this many times as long as it took
+LONGEST_REST = 10.0
+
+
+def in_background(work: Callable[[], T]) -> "Future[T]":
+    """On a thread that does not keep the process from ending."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+@dataclass
+class _Entry:
+    latest: "Future[Any] | None" = None
+    earlier: "Future[Any] | None" = None
+    fresh_until: float = 0.0
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def get(
+        self, key: Hashable, compute: Callable[[], T], *, fresh: float, patience: float, stale: float = 10
+    ) -> T | None:
+        """None if there is no answer within `patience` seconds; the work goes on. Raises what `compute` raised.
+
+        For `stale` seconds after it was fresh, an answer will still do while the next is on its way.
+        """
+        with self._lock:
+            entry = self._entries[key] = self._entries.pop(key, _Entry())
+            if len(self._entries) > MOST:
+                del self._entries[next(iter(self._entries))]
+            if entry.latest is None or (entry.latest.done() and time.monotonic() > entry.fresh_until):
+                entry.earlier, entry.latest = entry.latest, in_background(lambda: _timed(entry, compute, fresh))
+            latest, earlier = entry.latest, entry.earlier if time.monotonic() < entry.fresh_until + stale else None
+        wait([latest], min(patience, 0.05) if earlier else patience)
+        answer = latest if latest.done() else earlier
+        return answer.result() if answer else None
+
+    def forget(self) -> None:
+        with self._lock:
+            self._entries.clear()
+
+
+def _timed(entry: _Entry, compute: Callable[[], T], fresh: float) -> T:
+    started, rest = time.monotonic(), 0.0
+    try:
+        answer = compute()
+        rest = min(LONGEST_REST, REST * (time.monotonic() - started))
+        return answer
+    finally:
+        entry.fresh_until = time.monotonic() + max(fresh, rest)

@@ -1,0 +1,75 @@
+"""The overview, and the pages that list what the store has recorded."""
+
+from starlette.responses import Response
+
+from bridge.operations import records, status
+from bridge.tasks import Task
+from bridge.web.console import flows
+from bridge.web.console.places import queue_name
+from bridge.web.console.session import Visit, route
+
+LISTED = 200
+CHART_HEIGHT = 26
+
+
+def _bars(minutes: list[tuple[int, int]]) -> tuple[str, str]:
+    """Two SVG paths: a bar for each minute's deliveries, and one on top of it for the failures."""
+    most = max(map(sum, minutes), default=0) or 1
+    good = bad = ""
+    for at, counts in enumerate(minutes):
+        delivered, failed = (count and max(2, round(count * (CHART_HEIGHT - 2) / most)) for count in counts)
+        good += f"M{2 * at + 1} {CHART_HEIGHT}v-{delivered}" if delivered else ""
+        bad += f"M{2 * at + 1} {CHART_HEIGHT - delivered}v-{failed}" if failed else ""
+    return good, bad
+
+
+def _overview(visit: Visit) -> Response:
+    config, snapshot = visit.context.config, visit.service.snapshot()
+    rules, queues = snapshot.of("rule"), snapshot.of("queue", "topic")
+    troubled = [row for row in rules.values() if status.problems([row])]
+    return visit.page(
+        "overview.html",
+        snapshot=snapshot,
+        rules=rules,
+        queues=queues,
+        troubled=troubled,
+        overdue=[row for row in snapshot.rows if row.get("alert") == "overdue"],
+        homes={name: queue_name(config, rule.queue) for name, rule in config.rules.items()},
+        tasks={name for name, rule in config.rules.items() if isinstance(rule.target, Task)},
+        picture=flows.draw(config),
+        box=(flows.WIDTH, flows.HEIGHT),
+        bars=_bars,
+    )
+
+
+def _reports(visit: Visit) -> Response:
+    rule = visit.term("rule") or ""
+    found = status.reports(visit.context, [rule] if rule else [], LISTED)
+    return visit.page("reports.html", reports=found[::-1], rule=rule, rules=visit.context.config.rules, most=LISTED)
+
+
+def _instances(visit: Visit) -> Response:
+    snapshot = visit.service.snapshot()
+    found = [row for row in snapshot.rows if row["kind"] == "instance"]
+    return visit.page("instances.html", instances=found, rules=snapshot.of("rule"))
+
+
+def _alerts(visit: Visit) -> Response:
+    config, found = visit.context.config, records.alerts(visit.context, LISTED)
+    for alert in found:
+        rule = config.rules.get(alert["subject"]) if alert["alert"] == "outage" else None
+        alert["queue"] = queue_name(config, rule.queue) if rule else queue_name(config, alert["subject"])
+    return visit.page("alerts.html", alerts=found)
+
+
+def _activity(visit: Visit) -> Response:
+    return visit.page("activity.html", actions=records.actions(visit.context, LISTED))
+
+
+ROUTES = [
+    route("/", _overview),
+    route("/reports", _reports),
+    route("/instances", _instances),
+    route("/alerts", _alerts),
+    route("/activity", _activity),
+]

@@ -1,0 +1,141 @@
+"""POST /queues/NAME/messages. Plain ASGI, since this is the one path where each microsecond counts."""
+
+import asyncio
+import time
+from collections import Counter
+
+import structlog
+from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
+
+from bridge.contracts import BridgeError, Delivery, Down, Reject, Setback
+from bridge.operations.post import prepare
+from bridge.tasks.http_headers import from_headers
+from bridge.transports.database.destination import Conflict
+from bridge.web import uploads
+from bridge.web.cache import in_background
+from bridge.web.refusals import Refusal
+from bridge.web.service import Service
+
+MOST_REQUESTS = 2000
+MAX_KEY = 500
+_ACCEPTED = {"type": "http.response.start", "status": 204}, {"type": "http.response.body"}
+
+log = structlog.get_logger()
+
+
+class Lane:
+    """One queue's requests. Those that arrive during a commit share the next."""
+
+    def __init__(self, service: Service, name: str) -> None:
+        self.service = service
+        self.name = name
+        self._waiting: dict[Delivery, asyncio.Future[Setback | None]] = {}
+        self._posting: asyncio.Task[None] | None = None
+        self._stuck = False
+        self._logged_at = float("-inf")
+
+    def post(self, delivery: Delivery) -> "asyncio.Future[Setback | None]":
+        if self._stuck:
+            raise self.outage(Down("an earlier message is still not confirmed"))
+        answer = self._waiting[delivery] = asyncio.get_running_loop().create_future()
+        self._posting = self._posting or asyncio.create_task(self._post_all())
+        return answer
+
+    async def _post_all(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, {}
+            await self._post(batch)
+        self._posting = None
+
+    async def _post(self, batch: "dict[Delivery, asyncio.Future[Setback | None]]") -> None:
+        timeout = self.service.config.server.timeout
+        posted = asyncio.wrap_future(in_background(lambda: self._deliver(list(batch))))
+        await asyncio.wait([posted], timeout=timeout)
+        if posted.done():
+            failures = posted.result()
+        else:  # no more is taken until it ends, so that nothing piles up behind it
+            batch, self._waiting, self._stuck = batch | self._waiting, {}, True
+            failures = dict.fromkeys(batch, Down(f"not confirmed within {timeout:g} s"))
+        for delivery, answer in batch.items():
+            if not answer.cancelled():
+                answer.set_result(failures.get(delivery))
+        await posted
+        self._stuck = False
+
+    def _deliver(self, deliveries: list[Delivery]) -> dict[Delivery, Setback]:
+        try:
+            return self.service.posters.to(self.name).post_each(deliveries)
+        except Exception as error:
+            if not isinstance(error, BridgeError):
+                log.exception("internal error")
+            return dict.fromkeys(deliveries, Down(str(error)))
+
+    def outage(self, cause: Setback) -> Refusal:
+        """The cause names servers, which is for the log and not for a sender."""
+        if time.monotonic() > self._logged_at + 10:
+            self._logged_at = time.monotonic()
+            log.warning("intake refused", queue=self.name, reason=str(cause))
+        return Refusal(503, f"{self.name} could not confirm the message; send it again")
+
+
+class Intake:
+    def __init__(self) -> None:
+        self.answers: Counter[tuple[str, int]] = Counter()  # by queue and status
+        self._uploads = uploads.Uploads()
+        self._lanes: dict[str, Lane] = {}
+        self._requests = 0
+
+    async def handle(self, service: Service, name: str, scope: Scope, receive: Receive, send: Send) -> None:
+        self._requests += 1
+        try:
+            await self._take(service, name, scope, receive)
+        except Refusal as refusal:
+            is_known = name in service.config.queues or name in service.config.topics
+            self.answers[name if is_known else "", refusal.status] += 1
+            await PlainTextResponse(refusal.reason + "\n", refusal.status, refusal.headers)(scope, receive, send)
+        else:
+            self.answers[name, 204] += 1
+            for event in _ACCEPTED:
+                await send(event)
+        finally:
+            self._requests -= 1
+
+    async def _take(self, service: Service, name: str, scope: Scope, receive: Receive) -> None:
+        pairs = [(header.decode("latin-1"), value.decode("latin-1")) for header, value in scope["headers"]]
+        headers, config = dict(pairs), service.config
+        caller = service.access.by_header(headers.get("authorization"), basic=True)
+        if name not in caller.post:
+            if name in config.queues or name in config.topics:
+                raise Refusal(403, f"the token {caller.name} may not post to {name}")
+            raise Refusal(404, f"no queue or topic is named {name!r:.200}")
+        key = headers.get("idempotency-key")
+        if key is not None:
+            if not 0 < len(key) <= MAX_KEY:
+                raise Refusal(400, f"Idempotency-Key must have 1 to {MAX_KEY} characters")
+            key = f"{caller.name!r} {key}"  # so that two senders' order numbers cannot meet
+        if self._requests > MOST_REQUESTS:
+            raise Refusal(503, "too many requests at once")
+        receive = uploads.bounded(receive, headers.get("content-length"), config.server.max_body, config.server.timeout)
+        body, more = await uploads.read_small(receive)
+        if not more:
+            return await self._post(service, name, _delivery(pairs, body, key))
+        async with self._uploads.read_rest(body, receive, config.server.timeout) as body:
+            await self._post(service, name, await asyncio.to_thread(_delivery, pairs, body, key))
+
+    async def _post(self, service: Service, name: str, delivery: Delivery) -> None:
+        lane = self._lanes.get(name)
+        if lane is None or lane.service is not service:
+            lane = self._lanes[name] = Lane(service, name)
+        failure = await lane.post(delivery)
+        if isinstance(failure, Reject):
+            raise Refusal(409 if isinstance(failure, Conflict) else 422, str(failure))
+        if failure:
+            raise lane.outage(failure)
+
+
+def _delivery(headers: list[tuple[str, str]], body: bytes, key: str | None) -> Delivery:
+    try:
+        return prepare(from_headers(headers, body), key)
+    except ValueError as error:
+        raise Refusal(400, str(error)) from None

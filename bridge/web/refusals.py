@@ -1,0 +1,34 @@
+"""Faults as HTTP answers."""
+
+from starlette.exceptions import HTTPException
+
+from bridge.contracts import BridgeError, ConfigError, Unavailable
+from bridge.operations.rows import NotFound
+from bridge.secrets import redact
+from bridge.store.database import NoStore
+from bridge.values import printable
+
+RETRY_AFTER = 5
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        self.status = status
+        self.reason = printable(redact(reason.replace("\n", "; ")))[:1000]
+        self.headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            408: {"Connection": "close"},
+            503: {"Retry-After": str(RETRY_AFTER)},
+        }.get(status, {})
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, HTTPException):
+        refusal = Refusal(error.status_code, error.detail.lower())
+        refusal.headers |= error.headers or {}
+        return refusal
+    assert isinstance(error, BridgeError)
+    statuses = ((NotFound, 404), (Unavailable | NoStore, 503), (ConfigError | ValueError, 400))
+    return Refusal(next((status for kind, status in statuses if isinstance(error, kind)), 409), str(error))

@@ -1,0 +1,137 @@
+"""The listening server, on a thread of its own, so that the main thread keeps the signals."""
+
+import errno
+import ipaddress
+import socket
+import ssl
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+import structlog
+import uvicorn
+
+from bridge.config import Config
+from bridge.config.server import parse_listen
+from bridge.contracts import BridgeError, ConfigError, Down
+from bridge.engine.databases import Databases
+from bridge.web.access import NO_TOKENS
+from bridge.web.app import App
+from bridge.web.protocol import Protocol
+from bridge.web.service import Service
+
+STOP_WITHIN = 3  # seconds for the requests under way
+SHORT_SECRET = 16
+RETIRE_AFTER = 600.0  # by when the uploads that began under the config before have ended
+
+log = structlog.get_logger()
+
+
+def _bind(address: str, key: str) -> socket.socket:
+    try:
+        host, port = parse_listen(address)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((socket.getaddrinfo(host, port, family)[0][4][0], port), family=family)
+    except ValueError as error:
+        raise ConfigError(f"{key}: {error}") from None
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (while")[0]
+        # A port may come free, so that is a failure which a restart can mend.
+        kind = BridgeError if error.errno == errno.EADDRINUSE else ConfigError
+        raise kind(f"{key}: cannot listen on {address}: {cause}") from None
+
+
+class WebServer:
+    """Serves while the context lasts. `listen` takes the place of the config's address."""
+
+    def __init__(self, config: Config, listen: str | None = None, writing: Databases | None = None) -> None:
+        self._databases = Databases(config, create=False), writing or Databases(config)
+        self._app = App(Service(config, *self._databases))
+        self._store_at = repr(config.store.url.address())
+        self._tls = self._certificate = config.server.tls.context() if config.server.tls else None
+        if self._tls:  # each handshake takes the certificate of the latest reload
+            self._tls.sni_callback = lambda link, name, context: setattr(link, "context", self._certificate)
+        self._socket = _bind(listen or config.server.listen, "--listen" if listen else "server.listen")
+        host, port = self._socket.getsockname()[:2]
+        self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        self._turned_at = time.monotonic()
+        self._server = uvicorn.Server(self._settings(config, self._tls))
+        self._thread = threading.Thread(target=self._server.run, args=([self._socket],), name="web", daemon=True)
+
+    def _settings(self, config: Config, tls: ssl.SSLContext | None) -> uvicorn.Config:
+        return uvicorn.Config(
+            self._app,
+            http=Protocol,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=config.server.timeout,  # type: ignore[arg-type]
+            timeout_graceful_shutdown=STOP_WITHIN,
+            callback_notify=self._turned,
+            timeout_notify=1,
+            ssl_context_factory=(lambda config, default: tls) if tls else None,
+        )
+
+    def prepare_store(self) -> None:
+        """Sets the store up. An outage is no reason not to serve; a store from a newer release is."""
+        with suppress(Down):
+            self._databases[1].store.prepare()
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        log.info("serving", url=self.url)
+        self._advise(self._app.service.config)
+        if not self._tls and not ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback:
+            log.warning("tokens cross the network unencrypted; set server.tls, or put a TLS proxy in front")
+        return self
+
+    def _advise(self, config: Config) -> None:
+        if not config.server.tokens:
+            log.warning(NO_TOKENS)
+        for name, token in config.server.tokens.items():
+            if len(token.secret.reveal()) < SHORT_SECRET:
+                log.warning("a short secret can be guessed; make one with `openssl rand -hex 24`", token=name)
+
+    def is_responsive(self) -> bool:
+        """Has the event loop turned lately? Raises BridgeError if it has ended."""
+        if not self._thread.is_alive():
+            raise BridgeError("the HTTP server has stopped")
+        return time.monotonic() - self._turned_at < 30
+
+    async def _turned(self) -> None:
+        self._turned_at = time.monotonic()
+
+    def reload(self, config: Config) -> None:
+        """Raises ConfigError, and then nothing has changed."""
+        old, server = self._app.service, config.server
+        service = Service(config, *self._databases)
+        fixed = {
+            "store": config.store != old.config.store or repr(config.store.url.address()) != self._store_at,
+            "server.listen": server.listen != old.config.server.listen,
+            "server.tls": bool(server.tls) != bool(self._tls),
+        }
+        if faults := [f"{key}: a change here needs a restart" for key, changed in fixed.items() if changed]:
+            raise ConfigError(*faults)
+        self._certificate = server.tls.context() if server.tls else None
+        self._server.config.timeout_keep_alive = server.timeout  # type: ignore[assignment]
+        self._app.service = service
+        self._advise(config)
+        retirement = threading.Timer(RETIRE_AFTER, old.posters.close)
+        retirement.daemon = True
+        retirement.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self._server.should_exit = True
+        self._thread.join(STOP_WITHIN + 1)
+        closing = threading.Thread(target=self._close, daemon=True)
+        closing.start()
+        closing.join(1)
+
+    def _close(self) -> None:
+        self._app.service.posters.close()
+        self._app.service.context.close()
