@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs demo test lint bench
+.PHONY: docs demo test lint bench chaos soak
 
 demo: .venv/installed
 	$(BIN)/queue-bridge demo
@@ -19,6 +19,12 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
+
+chaos: .venv/installed
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/python -m tests.chaos --soak 20 $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
