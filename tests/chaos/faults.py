@@ -1,0 +1,187 @@
+"""The faults, and the campaign that deals them out in rounds."""
+
+import itertools
+import os
+import random
+import shutil
+import signal
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+
+from tests.brokers import Kafka, Missing, Proxy
+from tests.brokers.base import free_port
+from tests.brokers.process import Will, run
+
+WEIGHTS = {"kill": 4, "freeze": 4, "reload": 3, "cut": 8, "stall": 4, "crash": 2, "fill": 1}
+GAP = 0.8  # seconds between faults, on average
+
+
+class ProxiedKafka(Kafka):
+    """Has one more listener, which gives out the proxy's port as its own. Clients would bypass the proxy otherwise."""
+
+    def __enter__(self):
+        self._behind = free_port()
+        self._proxy = Proxy(self._behind).__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *_):
+        self.close()
+        self._proxy.__exit__()
+
+    def _prepare(self):  # not called for a container, which so has no `proxy`
+        super()._prepare()
+        self.proxy, path = self._proxy, self.folder / "server.properties"
+        text = path.read_text().replace("protocol.map=", "protocol.map=FAR:PLAINTEXT,")
+        text = text.replace("\nlisteners=", f"\nlisteners=FAR://{self.host}:{self._behind},")
+        path.write_text(text.replace(".listeners=", f".listeners=FAR://{self.host}:{self.proxy.port},"))
+
+
+def small_disk(rig):
+    """Moves the store to a tmpfs of its own, and returns that folder. Raises Missing where that cannot be done."""
+    postgres = rig.brokers["postgres"]
+    if not postgres.folder:
+        raise Missing("PostgreSQL runs in a container")
+    disk = postgres.folder / rig.prefix
+    disk.mkdir()
+    owner = postgres.folder.stat()
+    try:
+        run("mount", "-t", "tmpfs", "-o", f"size=600m,mode=700,uid={owner.st_uid},gid={owner.st_gid}", "tmpfs", disk)
+    except (RuntimeError, OSError) as error:
+        raise Missing(f"cannot mount a tmpfs: {' '.join(str(error).split())}") from None
+    rig.stack.callback(Will("umount", "--lazy", disk).execute)
+    database = rig.urls["postgres"].rpartition("/")[2]
+    with type(rig.clients["postgres"])(postgres.url).connect() as connection:
+        connection.autocommit = True
+        connection.execute(f"CREATE TABLESPACE {rig.prefix} LOCATION '{disk}'")
+        connection.execute(f"ALTER DATABASE {database} SET TABLESPACE {rig.prefix}")
+    return disk
+
+
+class Faults:
+    """Each method does its harm, waits, and takes the cause away. Mending the rest is up to the bridge."""
+
+    def __init__(self, rig, disk=None):
+        self.rig, self.disk = rig, disk
+        self._locks = {proxy: threading.Lock() for node in rig.nodes for proxy in node.proxies.values()}
+        self._turns = itertools.cycle(rig.brokers)  # crashes are few, and each broker must get its share
+        self._filling = threading.Lock()
+
+    def kill(self, node, seconds):
+        """Starts it again afterwards, as systemd would."""
+        with node.lock:
+            self.notice_exit(node)
+            node.instance.kill()
+            time.sleep(seconds / 4)
+            node.start()
+            node.await_start()
+
+    def freeze(self, node, seconds):
+        with self.frozen(node):
+            time.sleep(seconds)
+
+    @contextmanager
+    def frozen(self, node):
+        with node.lock:
+            node.instance.signal(signal.SIGSTOP)
+            yield
+            node.instance.signal(signal.SIGCONT)
+
+    def reload(self, node, changed):
+        with node.lock:
+            node.configure(changed)
+            node.instance.signal(signal.SIGHUP)
+
+    def cut(self, proxy):
+        proxy.cut()
+
+    def stall(self, proxy, seconds):
+        """The connections that it catches stay silent for good."""
+        with self._locks[proxy]:
+            proxy.stall()
+            time.sleep(seconds)
+            proxy.resume()
+
+    def crash(self, kind, seconds):
+        with self.rig.sending[kind], self.rig.receiving[kind]:
+            self.rig.brokers[kind].kill()
+            time.sleep(seconds / 4)
+            self.rig.brokers[kind].start()
+
+    def fill(self, seconds):
+        with self._filling, (self.disk / "filler").open("wb", buffering=0) as filler:
+            with suppress(OSError):
+                os.posix_fallocate(filler.fileno(), 0, max(1, shutil.disk_usage(self.disk).free - 2**20))
+            filler.seek(0, os.SEEK_END)
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline:  # also what is freed meanwhile
+                try:
+                    filler.write(bytes(2**16))
+                except OSError:
+                    time.sleep(0.05)
+            filler.truncate(0)
+
+    def notice_exit(self, node):
+        if (status := node.instance.process.poll()) is not None:
+            self.rig.troubles.append(f"instance {node.name} exited unasked, with status {status}")
+        return status is not None
+
+    def draw(self, kind, dice, longest):
+        """A fault of that kind: its name, its description and its arguments."""
+        rig, node, seconds = self.rig, dice.choice(self.rig.nodes), round(dice.uniform(0.5, longest), 1)
+        behind, broker = dice.choice(sorted(node.proxies)), next(self._turns) if kind == "crash" else None
+        changed = dice.sample(rig.flows, dice.randint(1, len(rig.flows)))
+        return {
+            "kill": ("kill", node.name, (node, seconds)),
+            "freeze": ("freeze", f"{node.name} {seconds} s", (node, seconds)),
+            "reload": ("reload", node.name, (node, changed)),
+            "cut": (f"cut {behind}", node.name, (node.proxies[behind],)),
+            "stall": (f"stall {behind}", f"{node.name} {seconds} s", (node.proxies[behind], seconds)),
+            "crash": (f"crash {broker}", "", (broker, seconds)),
+            "fill": ("fill", f"{seconds} s", (seconds,)),
+        }[kind]
+
+
+def campaign(faults, seed, messages, rounds, longest=10, say=print):
+    """`rounds` lists the kinds of fault in each. Returns the faults by name, and the seconds of each recovery.
+
+    Within a round faults overlap. After it all must come right before the next, whose restarts would hide a hang.
+    """
+    rig, dice, dealt, recoveries = faults.rig, random.Random(seed), Counter(), []
+    count = -(-messages // (len(rounds) * sum(flow.weight for flow in rig.flows)))
+    for number, kinds in enumerate(rounds, 1):
+        seconds, began = GAP * len(kinds) + longest / 2, time.monotonic()
+        work = rig.send(count, round(seconds / 2), seconds)
+        for kind in kinds:
+            time.sleep(dice.uniform(0, 2 * GAP))
+            name, detail, arguments = faults.draw(kind, dice, longest)
+            say(f"{time.strftime('%X')} {name} {detail}")
+            dealt[name] += 1
+            work.append(rig.pool.submit(getattr(faults, kind), *arguments))
+        for future in work:
+            future.result()
+        healed = time.monotonic()
+        rig.send_now(1)  # every flow has to move once more
+        for node in filter(faults.notice_exit, rig.nodes):
+            node.start()
+            node.await_start()
+        if wrong := rig.settle():
+            rig.troubles.append(f"no recovery from round {number}: {wrong}")
+            break
+        recoveries.append(time.monotonic() - healed)
+        times = f"{healed - began:.0f} s of faults, recovered in {recoveries[-1]:.1f} s"
+        say(
+            f"round {number} of {len(rounds)}: {times}; {rig.ledger.received():,} arrived; {rig.ledger.findings or 'no breach'}"
+        )
+    return dealt, recoveries
+
+
+def deal(seed, total, kinds, size=30):
+    """The rounds of a campaign. Every other one has no kill and no reload: they give an instance a fresh start."""
+    dice, rounds = random.Random(seed), []
+    for first in range(0, total, size):
+        allowed = [kind for kind in kinds if len(rounds) % 2 == 0 or kind not in ("kill", "reload")]
+        weights = [WEIGHTS[kind] * (2 if kind in ("kill", "reload") else 1) for kind in allowed]
+        rounds.append(dice.choices(allowed, weights, k=min(size, total - first)))
+    return rounds
