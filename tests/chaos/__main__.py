@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import shutil
 import signal
 import sys
@@ -53,6 +54,8 @@ def main():
     parser.add_argument("--soak", type=float, metavar="MINUTES")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The brokers restart so often that Java's optimising compiler would never earn back its time.
+    os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
     folder, began = tempfile.mkdtemp(prefix="queue-bridge-chaos-"), time.monotonic()
     say(f"configs and logs are in {folder}, and stay there if the run fails")
     ends = {*options.brokers, "postgres", "task"}

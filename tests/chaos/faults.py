@@ -171,9 +171,8 @@ def campaign(faults, seed, messages, rounds, longest=10, say=print):
             break
         recoveries.append(time.monotonic() - healed)
         times = f"{healed - began:.0f} s of faults, recovered in {recoveries[-1]:.1f} s"
-        say(
-            f"round {number} of {len(rounds)}: {times}; {rig.ledger.received():,} arrived; {rig.ledger.findings or 'no breach'}"
-        )
+        found = rig.ledger.findings or "no breach"
+        say(f"round {number} of {len(rounds)}: {times}; {rig.ledger.received():,} have arrived; {found}")
     return dealt, recoveries
 
 
