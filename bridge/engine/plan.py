@@ -34,6 +34,7 @@ class Plan:
     broker: Source | None = None
     exclusive: bool = False  # runs on one instance at a time
     is_intake: bool = False  # only moves messages into the store, for the rule's other worker
+    rules: int = 1  # in the config; they share the instance's memory
     timer: Timer | None = None
     throttle: Throttle | None = None
     outage_wait: Callable[[int], float] = usual_wait
@@ -77,6 +78,7 @@ class Planner:
         elif queue and outside:
             first.broker = self._broker(rule, queue, exclusive=ordered)
             first.sources.append(first.broker)
+        first.rules = main.rules = len(self.config.rules)
         return [first, main] if has_intake else [main]
 
     def _rows(self, rule: Rule, kind: type[RowSource], name: str, *, intake: bool = False) -> RowSource:

@@ -31,6 +31,11 @@ class Tally:
         self._last = 0.0
         self._ended: list[DrainReport] = []
 
+    @property
+    def done(self) -> int:
+        """Messages that the rule has finished with since the start."""
+        return sum(self.totals[name] for name in COUNTS if name != "retried")
+
     def begin(self) -> None:
         if self.started is None:
             with self._lock:
