@@ -46,7 +46,7 @@ def _cause(error: Any) -> str:
         return "the answer is not AMQP; is this the port for amqps://?"
     if isinstance(error, exceptions.AMQPHeartbeatTimeout):
         return "no heartbeat from the broker"
-    if isinstance(error, TimeoutError) or "Timeout" in type(error).__name__:
+    if isinstance(error, TimeoutError | exceptions.ConnectionOpenAborted) or "Timeout" in type(error).__name__:
         return "no answer in time"
     if isinstance(error, OSError):
         return str(error.strerror or error)

@@ -1,4 +1,4 @@
-"""A message as AMQP properties, and back. docs/rabbitmq.md has the table of where each field goes."""
+"""A message as AMQP properties, and back. docs/transports.md has the table of where each field goes."""
 
 import struct
 from contextlib import suppress
