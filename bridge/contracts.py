@@ -110,6 +110,10 @@ class Delivery(msgspec.Struct, eq=False):
             self.fingerprint = os.urandom(16) if self.identity is None else digest(self.identity, self.taken)
         return self.fingerprint
 
+    def identify(self, name: str) -> None:
+        """Makes the key depend on `name` alone, where the user trusts producers to give each message its own."""
+        self.identity, self.fingerprint = name, sha256(ascii(name).encode()).digest()[:16]
+
 
 def digest(identity: str, message: Message) -> bytes:
     texts = f"{identity!r}{message.correlation_id!r}{message.group!r}{message.type!r}{message.body is None}"

@@ -1,6 +1,5 @@
 """Produces to queues and topics, through the destinations that rules use."""
 
-import hashlib
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,8 +49,8 @@ def prepare(message: Message, idempotency_key: str | None = None) -> Delivery:
         message = message.replace(failure=None, attempt=1)
     delivery = Delivery(message, size=len(message.body or b""))
     if idempotency_key is not None:
-        delivery.identity, delivery.content = "posted", digest(message.content_type or "", message)
-        delivery.fingerprint = hashlib.sha256(f"posted {idempotency_key!a}".encode()).digest()[:16]
+        delivery.identify(f"posted {idempotency_key}")
+        delivery.content = digest(message.content_type or "", message)
     return delivery
 
 
