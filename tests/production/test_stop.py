@@ -33,7 +33,7 @@ def note(message):
     with open("seen", "a") as seen:
         seen.write(message.text() + "\\n")
     if not os.path.exists("hurry"):
-        time.sleep(0.01)
+        time.sleep(0.05)
 """
 HUNG = """
 [queues.A]
@@ -180,7 +180,7 @@ def test_clean_stops_and_reloads_under_load_make_no_duplicates(site, request, ra
     def moving():
         """Waits for fresh progress, so that the signal which follows meets messages in flight."""
         before = len(site.lines("seen"))
-        eventually(lambda: len(site.lines("seen")) > before + 5)
+        eventually(lambda: len(site.lines("seen")) > before + 5, what=lambda: f"progress:\n{instance.log}")
         client.send(f"{name}c", more := [str(len(copies) + n).encode() for n in range(600)])
         copies.extend(more)
 

@@ -12,6 +12,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from bridge.contracts import Down
 from bridge.transports.kafka.client import build, code, explain
+from bridge.transports.kafka.positions import Positions
 from bridge.transports.kafka.settings import KafkaQueue
 from bridge.transports.shared import Shared
 
@@ -35,6 +36,7 @@ class Cluster:
         self._cause: KafkaError | None = None
         self._all_down = False
         self._closing = threading.Event()
+        self._positions: dict[str, Positions] = {}  # by group
         self._admin = build(AdminClient, queue, {"error_cb": self._on_error, "allow.auto.create.topics": False})
         try:
             self.id = self._connect()
@@ -50,6 +52,8 @@ class Cluster:
         self._closing.set()
 
     def _destroy(self) -> None:
+        for positions in list(self._positions.values()):
+            positions.close()
         del self._admin  # the client ends with its last reference, and its callback to us makes a cycle
 
     def _on_error(self, error: KafkaError) -> None:
@@ -71,6 +75,8 @@ class Cluster:
         """Any topic will do for a sign of life, and a refusal is one too."""
         heard = time.monotonic()
         while not self._closing.wait(PING):
+            for positions in list(self._positions.values()):
+                positions.close(if_idle_for=60)
             self._admin.poll(0)
             try:
                 self._admin.list_topics(topic, PING)
@@ -113,8 +119,7 @@ class Cluster:
         return {name: entry.value for name, entry in entries.items()}
 
     def committed(self, queue: KafkaQueue, partitions: list[int], timeout: float = PATIENCE) -> dict[int, int]:
-        request = ConsumerGroupTopicPartitions(queue.group, [TopicPartition(queue.name, n) for n in partitions])
-        answer = _result(self._admin.list_consumer_group_offsets([request], request_timeout=timeout))
+        answer = self._positions.setdefault(queue.group, Positions()).read(queue, partitions, timeout)
         return {found.partition: found.offset for found in _checked(answer) if found.offset >= 0}
 
     def unread(
@@ -137,7 +142,9 @@ class Cluster:
     def skip_to_end(self, queue: KafkaQueue, partitions: list[int]) -> None:
         ends = self._offsets(queue.name, partitions, _END, PATIENCE)
         request = ConsumerGroupTopicPartitions(queue.group, [TopicPartition(queue.name, *end) for end in ends.items()])
-        _checked(_result(self._admin.alter_consumer_group_offsets([request], request_timeout=PATIENCE)))
+        _checked(
+            _result(self._admin.alter_consumer_group_offsets([request], request_timeout=PATIENCE)).topic_partitions
+        )
 
     def _offsets(self, topic: str, partitions: list[int], which: Any, timeout: float) -> dict[int, int]:
         futures = self._admin.list_offsets(
@@ -153,8 +160,7 @@ def _result(futures: "Mapping[Any, Future[Any]]") -> Any:
     return future.result()
 
 
-def _checked(answer: ConsumerGroupTopicPartitions) -> list[TopicPartition]:
-    partitions = answer.topic_partitions or []
+def _checked(partitions: list[TopicPartition]) -> list[TopicPartition]:
     for partition in partitions:
         if partition.error:
             raise KafkaException(partition.error)

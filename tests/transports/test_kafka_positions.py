@@ -1,0 +1,38 @@
+"""A group's coordinator that has moved or refuses, played by librdkafka's mock cluster."""
+
+import ctypes
+
+import pytest
+from confluent_kafka import KafkaError, cimpl
+
+from tests.support import make_queue
+
+OFFSET_FETCH, FIND_COORDINATOR = 9, 10
+
+
+@pytest.fixture
+def answering():
+    """`answering(request, error, times)` gives a queue whose cluster answers so."""
+    c, pointer = ctypes.CDLL(cimpl.__file__), ctypes.c_void_p
+    c.rd_kafka_new.restype = c.rd_kafka_mock_cluster_new.restype = pointer
+    c.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
+    client = pointer(c.rd_kafka_new(0, None, None, 0))
+    cluster = pointer(c.rd_kafka_mock_cluster_new(client, 1))
+    c.rd_kafka_mock_topic_create(cluster, b"topic", 1, 1)
+
+    def answer(request, error, times):
+        errors = (ctypes.c_int * times)(*[error] * times)
+        c.rd_kafka_mock_push_request_errors_array(cluster, request, ctypes.c_size_t(times), errors)
+        return make_queue(f"kafka://{c.rd_kafka_mock_cluster_bootstraps(cluster).decode()}", "topic")
+
+    yield answer
+    c.rd_kafka_mock_cluster_destroy(cluster)
+    c.rd_kafka_destroy(client)
+
+
+def test_a_coordinator_that_has_moved_does_not_crash_the_process(answering):
+    assert answering(OFFSET_FETCH, KafkaError.NOT_COORDINATOR, 1).probe() == 0
+
+
+def test_a_user_with_no_group_has_an_unknown_backlog(answering):
+    assert answering(FIND_COORDINATOR, KafkaError.GROUP_AUTHORIZATION_FAILED, 100).probe() is None
