@@ -14,6 +14,7 @@ class Outlet:
         self.outage = outage
         self.is_open = False
         self.window = 0
+        self.is_full = False  # it has said so; the window is also 0 until the first connection stands
         self.outcomes: deque[tuple[Sequence[Delivery], Outcome]] = deque()
         self._wake = wake
         self._broken = False
@@ -32,6 +33,7 @@ class Outlet:
                 self._open()
             self.destination.check()
             self.window = self.destination.window()
+            self.is_full = not self.window
         except BridgeError as error:
             self.met([], Down(str(error)))
             return False

@@ -39,7 +39,7 @@ def _state(worker: Worker) -> tuple[str, str | None, float | None]:
         return "running", reason, None
     if plan.timer and not plan.timer.is_open():
         reason = f"next run at {datetime.fromtimestamp(plan.timer.due).astimezone().isoformat(timespec='seconds')}"
-    elif worker.outlet.is_open and not worker.outlet.window:
+    elif worker.outlet.is_open and worker.outlet.is_full:
         reason = "intake waits: the store holds max_staged messages"
     return "idle", reason, None
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import os
 import shutil
 import signal
@@ -54,6 +55,7 @@ def main():
     parser.add_argument("--soak", type=float, metavar="MINUTES")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of each insert that the full disk refuses
     # The brokers restart so often that Java's optimising compiler would never earn back its time.
     os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
     folder, began = tempfile.mkdtemp(prefix="queue-bridge-chaos-"), time.monotonic()

@@ -45,7 +45,9 @@ class Node:
     def configure(self, changed=()):
         """The `changed` rules differ from the last time, so a reload restarts them."""
         ports = {kind: proxy.port for kind, proxy in self.proxies.items()}
-        self.rig.site.write(f"{self.name}.toml", self.rig.config(ports, changed))
+        draft = self.rig.site.folder / f"{self.name}.new"  # an earlier reload may be reading
+        draft.write_text(self.rig.config(ports, changed))
+        draft.replace(draft.with_suffix(".toml"))
 
     def start(self):
         self.instance = self.rig.site.start("-c", f"{self.name}.toml", "--instance", self.name, wait=False)

@@ -2,12 +2,16 @@
 
 from contextlib import suppress
 
+import pytest
+
 from tests.brokers import Missing
 from tests.chaos.faults import Faults, campaign, small_disk
 from tests.chaos.flows import FLOWS
 from tests.chaos.ledger import Flow, Ledger
 from tests.chaos.rig import Rig, table
 from tests.support import eventually
+
+pytestmark = pytest.mark.timeout(600)  # the brokers' start counts too; every wait has a deadline of its own
 
 ACKNOWLEDGE_EARLY = """
 import sys

@@ -2,10 +2,14 @@
 
 import time
 
+import pytest
+
 from tests.chaos.faults import Faults
 from tests.chaos.ledger import Flow
 from tests.chaos.rig import PATIENCE, Rig, table
 from tests.support import eventually
+
+pytestmark = pytest.mark.timeout(600)  # the brokers' start counts too; every wait has a deadline of its own
 
 SOURCES = ("postgres", "activemq", "rabbitmq", "kafka")
 

@@ -1,4 +1,4 @@
-"""What the campaign found of claims: those of a living instance must come free when nothing works on them."""
+"""Faults that the campaign found in the bridge."""
 
 import signal
 
@@ -6,6 +6,8 @@ import psycopg
 import pytest
 
 from bridge import Message
+from tests.brokers import Proxy
+from tests.brokers.base import free_port
 from tests.support import eventually
 
 TASK = """
@@ -53,3 +55,16 @@ def test_a_claim_that_commits_after_its_connection_broke_is_found(postgres_site)
         site.until("work", delivered=1)
         connection.execute("INSERT INTO bridge_messages (queue, claim) SELECT 'IN', id FROM bridge_instances")
     site.until("work", delivered=2)
+
+
+def test_a_destination_that_is_slow_to_connect_is_not_shown_as_full(site):
+    with Proxy(free_port()) as proxy:
+        proxy.stall()
+        url = f"stomp://{proxy.host}:{proxy.port}"
+        site.configure(
+            f'[queues.IN]\n[rules.copy]\nfrom = "IN"\nto = {{ url = "{url}", name = "OUT", heartbeat = "1s" }}'
+        )
+        site.start()
+        reasons = set()
+        eventually(lambda: reasons.add((row := site.row("copy"))["reason"]) or row["state"] == "outage")
+    assert not any("max_staged" in (reason or "") for reason in reasons)
