@@ -11,21 +11,21 @@ from bridge.message import Message
 from bridge.store import counts, rows
 from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
-from bridge.store.schema import among, audit, id_list, in_state, is_live, is_ready, messages, now, word
+from bridge.store.schema import among, audit, id_list, in_state, is_ready, just, messages, now, unclaimed, word
 from bridge.store.verdict import Verdict
 
 m = messages
 PIECE = 5000  # rows changed in one transaction, so that the rules never wait long
 WINDOW = 40_000  # rows that one page reads through where no index helps
 State = Literal["backlog", "retry", "dead", "live", "any"]
-_STATES: dict[str, sa.ColumnElement[bool]] = {
-    "backlog": m.c.state == word("ready"),
-    "retry": in_state("retry"),
-    "dead": in_state("dead"),
-    "live": is_live(),
-    "any": sa.true(),
+_STATES = {
+    "backlog": ["ready"],
+    "retry": ["retry"],
+    "dead": ["dead"],
+    "live": ["ready", "retry"],
+    "any": ["ready", "retry", "dead"],
 }
-_BACKLOG = [is_ready(), m.c.claim.is_not(None), sa.and_(_STATES["backlog"], m.c.due_at.is_not(None))]
+_BACKLOG = [is_ready(), m.c.claim.is_not(None), sa.and_(m.c.state == word("ready"), m.c.due_at.is_not(None))]
 _KINDS = {  # each state, split along the indexes
     "backlog": _BACKLOG,
     "retry": [in_state("retry")],
@@ -58,7 +58,9 @@ class Selection:
 
 def _has(column: Any, text: str) -> sa.ColumnElement[bool]:
     one, most = sa.literal_column("1", sa.Integer), sa.literal_column("200", sa.Integer)
-    return sa.and_(sa.func.substr(column, one, most) == rows.storable(text)[:200], column == rows.storable(text))
+    start = sa.func.substr(column, one, most) == rows.storable(text)[:200]
+    # Given the bare column, SQLite would put the text in its place in the substr, and so miss the index.
+    return sa.and_(start, column.is_not(None), column + word("") == rows.storable(text))
 
 
 def _named(database: Database, text: str) -> list[sa.ColumnElement[bool]]:
@@ -83,8 +85,13 @@ def _ways(database: Database, selection: Selection) -> list[sa.ColumnElement[boo
     return [way for text in selection.ids for way in _named(database, text)]
 
 
+def _is_in(state: State) -> sa.ColumnElement[bool]:
+    """Adding "" keeps a statement off the indexes that would only narrow it to the state."""
+    return (m.c.state + word("")).in_(_STATES[state])
+
+
 def _conditions(selection: Selection) -> list[sa.ColumnElement[bool]]:
-    conditions = [_STATES[selection.state]]
+    conditions = []
     if selection.error:
         conditions.append(_mentions(selection.error))
     for column, text in ((m.c.cause, selection.cause), (m.c.rule, selection.rule)):
@@ -102,17 +109,16 @@ def _is_lookup(selection: Selection) -> bool:
     return bool(selection.ids or (selection.search and selection.state in ("retry", "dead")))
 
 
-def _walks(database: Database, connection: sa.Connection, selection: Selection) -> list[sa.Select[Any]]:
+def _walks(connection: sa.Connection, selection: Selection) -> list[sa.Select[Any]]:
     """Stretches of indexes that hold the selection between them, each in the order of the rows."""
 
     def along(column: Any, value: str, *fixed: sa.ColumnElement[bool]) -> sa.Select[Any]:
-        # Given an equality, PostgreSQL drops the column from the sort and may take another index.
-        here = column == value if database.is_sqlite else column.between(value, value)
-        return sa.select(m.c.id).where(*fixed, here, m.c.id > selection.after).order_by(column, m.c.id)
+        select = sa.select(m.c.id).where(*fixed, just(column, value), m.c.id > selection.after)
+        return select.order_by(column, m.c.id)
 
     queues = counts.queues(connection) if selection.queues is None else selection.queues
     if _is_group(selection):
-        group = _STATES[selection.state], m.c.rule == rows.storable(selection.rule or "")
+        group = in_state(selection.state), m.c.rule == rows.storable(selection.rule or "")
         return [along(m.c.cause, rows.storable(selection.cause or ""), *group, m.c.queue == name) for name in queues]
     return [along(m.c.queue, name, kind) for name in queues for kind in _KINDS[selection.state]]
 
@@ -124,6 +130,8 @@ def _is_group(selection: Selection) -> bool:
 def _filters(database: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
     """What a walk leaves to be checked row by row."""
     conditions = _conditions(replace(selection, cause=None, rule=None) if _is_group(selection) else selection)
+    if selection.state == "backlog":  # a retry that is due is among the ready rows too
+        conditions.append(_is_in("backlog"))
     return [*conditions, sa.or_(*_ways(database, selection))] if selection.search else conditions
 
 
@@ -133,13 +141,16 @@ def _ids(database: Database, selection: Selection, most: int, edge: int | None =
         if _is_lookup(selection):
             # Adding "" and 0 keeps the search off the indexes that would only narrow it to the queue.
             here = sa.true() if selection.queues is None else (m.c.queue + word("")).in_(selection.queues)
-            ways, conditions = _ways(database, selection), [here, *_conditions(selection), m.c.id + 0 > selection.after]
-            if selection.state not in ("retry", "dead"):  # read through once
+            conditions = [here, _is_in(selection.state), *_conditions(selection), m.c.id + 0 > selection.after]
+            ways = _ways(database, selection)
+            if selection.state in ("retry", "dead"):
+                conditions.append(m.c.state != word("ready"))
+            else:  # read through once
                 ways = [sa.or_(*ways)]
             selects = [sa.select(m.c.id).where(way, *conditions).order_by(m.c.id + 0) for way in ways]
         else:
             conditions = _filters(database, selection) + ([m.c.id <= edge] if edge else [])
-            selects = [walk.where(*conditions) for walk in _walks(database, connection, selection)]
+            selects = [walk.where(*conditions) for walk in _walks(connection, selection)]
         return sorted({row for select in selects for row in connection.scalars(select.limit(most))})[:most]
 
 
@@ -148,7 +159,7 @@ def page(database: Database, selection: Selection, size: int) -> tuple[list[int]
     edge = None
     if not _is_lookup(selection):
         with database.connect() as connection:
-            walks = _walks(database, connection, selection)
+            walks = _walks(connection, selection)
             long = [walk for walk in walks if connection.scalar(walk.offset(WINDOW // len(walks)).limit(1))]
             edges = (connection.scalar(walk.offset(WINDOW // len(long)).limit(1)) for walk in long)
             edge = min(filter(None, edges), default=None)
@@ -157,10 +168,10 @@ def page(database: Database, selection: Selection, size: int) -> tuple[list[int]
 
 
 def count(database: Database, selection: Selection) -> int:
-    if _is_lookup(selection) or selection.limit or selection.state not in ("retry", "dead"):
+    if _is_lookup(selection) or selection.limit or selection.state in ("live", "any"):
         return sum(map(len, pieces(database, selection, 10 * PIECE)))
     with database.connect() as connection:
-        walks = [walk.where(*_filters(database, selection)) for walk in _walks(database, connection, selection)]
+        walks = [walk.where(*_filters(database, selection)) for walk in _walks(connection, selection)]
         return sum(connection.scalar(walk.with_only_columns(sa.func.count()).order_by(None)) or 0 for walk in walks)
 
 
@@ -224,7 +235,9 @@ def _runs(sizes: Sequence[Any]) -> Iterator[list[int]]:
 def summary(database: Database, selection: Selection) -> list[Any]:
     """Rows of (queue, rule, cause, total) for retries or dead letters, the largest group first."""
     groups = (m.c.queue, m.c.rule, m.c.cause)
-    select = sa.select(*groups, sa.func.count().label("total")).where(*_conditions(selection))
+    select = sa.select(*groups, sa.func.count().label("total")).where(
+        in_state(selection.state), *_conditions(selection)
+    )
     if selection.queues is not None:
         select = select.where(m.c.queue.in_(selection.queues))
     if selection.ids or selection.search:
@@ -247,9 +260,7 @@ def record(connection: sa.Connection, who: str, action: str, subject: str, total
 
 
 def _free(state: State, ids: Sequence[int]) -> sa.ColumnElement[bool]:
-    # Adding "" keeps the search on the primary key.
-    states = {"backlog": ["ready"], "live": ["ready", "retry"], "any": ["ready", "retry", "dead"]}.get(state, [state])
-    return sa.and_(among(m.c.id, id_list(ids)), (m.c.state + word("")).in_(states), m.c.claim.is_(None))
+    return sa.and_(among(m.c.id, id_list(ids)), _is_in(state), unclaimed())
 
 
 def delete(connection: sa.Connection, state: State, ids: Sequence[int]) -> list[str]:

@@ -17,6 +17,7 @@ from bridge.store.schema import (
     in_state,
     instances,
     is_ready,
+    just,
     messages,
     not_dead,
     now,
@@ -65,10 +66,11 @@ def is_fit(table: sa.FromClause) -> sa.ColumnElement[bool]:
 @cache
 def _claim_oldest(dead: bool) -> sa.Update:
     row = m.alias("candidate")
+    here = just(row.c.queue, QUEUE) if dead else in_queue(row.c.queue, QUEUE)
     free = sa.and_(in_state("dead", row), row.c.claim.is_(None)) if dead else sa.and_(is_ready(row), is_fit(row))
     oldest = (
         sa.select(row.c.id, size_of(row).label("size"))
-        .where(in_queue(row.c.queue, QUEUE), free, row.c.id > bindparam("after", type_=sa.BigInteger))
+        .where(here, free, row.c.id > bindparam("after", type_=sa.BigInteger))
         .order_by(row.c.queue, row.c.id)
         .limit(bindparam("count", type_=sa.Integer))
         .with_for_update(skip_locked=True)

@@ -203,3 +203,15 @@ class in_queue(FunctionElement[bool]):
 def _compile_in_queue(element: in_queue, compiler: Any, **options: Any) -> str:
     column, name = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} = {name}" if compiler.dialect.name == "sqlite" else f"{column} = ANY (ARRAY[{name}])"
+
+
+class just(FunctionElement[bool]):
+    """As `in_queue`, for a column that is not the first of its index, where PostgreSQL 16 only filters by ANY."""
+
+    inherit_cache = True
+
+
+@compiles(just)
+def _compile_just(element: just, compiler: Any, **options: Any) -> str:
+    column, name = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} = {name}" if compiler.dialect.name == "sqlite" else f"{column} BETWEEN {name} AND {name}"

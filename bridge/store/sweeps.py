@@ -14,10 +14,10 @@ from bridge.store.schema import (
     audit,
     counters,
     id_list,
-    in_queue,
     in_state,
     instances,
     is_ready,
+    just,
     messages,
     not_dead,
     now,
@@ -41,9 +41,7 @@ _EXPIRE = sa.update(m).where(m.c.id == sa.bindparam("row"), _FREE).values(**FAIL
 
 def _front(condition: Any) -> sa.Select[Any]:
     # Ids rise with time, so the old rows are at the front.
-    select = sa.select(m.c.id, m.c.created_at).where(
-        in_queue(m.c.queue, sa.bindparam("lane", type_=sa.Text)), condition
-    )
+    select = sa.select(m.c.id, m.c.created_at).where(just(m.c.queue, sa.bindparam("lane", type_=sa.Text)), condition)
     front = select.order_by(m.c.queue, m.c.id).limit(sa.bindparam("most", type_=sa.Integer)).subquery()
     return sa.select(front.c.id).where(front.c.created_at <= now - sa.bindparam("age", type_=sa.BigInteger))
 
