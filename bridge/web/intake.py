@@ -116,11 +116,13 @@ class Intake:
             key = f"{caller.name!r} {key}"  # so that two senders' order numbers cannot meet
         if self._requests > MOST_REQUESTS:
             raise Refusal(503, "too many requests at once")
-        receive = uploads.bounded(receive, headers.get("content-length"), config.server.max_body, config.server.timeout)
+        declared, server = headers.get("content-length"), config.server
+        if not ("is_whole" in scope and declared and int(declared) <= server.max_body):  # the usual case needs no timer
+            receive = uploads.bounded(receive, declared, server.max_body, server.timeout)
         body, more = await uploads.read_small(receive)
         if not more:
             return await self._post(service, name, _delivery(pairs, body, key))
-        async with self._uploads.read_rest(body, receive, config.server.timeout) as body:
+        async with self._uploads.read_rest(body, receive, server.timeout) as body:
             await self._post(service, name, await asyncio.to_thread(_delivery, pairs, body, key))
 
     async def _post(self, service: Service, name: str, delivery: Delivery) -> None:

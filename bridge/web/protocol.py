@@ -32,6 +32,11 @@ class Protocol(HttpToolsProtocol):
         self._unparsed = 0
         super().on_headers_complete()
 
+    def on_message_complete(self) -> None:
+        """Most requests are whole before the application starts on them, and then cannot stall."""
+        self.scope["is_whole"] = True  # type: ignore[typeddict-unknown-key]
+        super().on_message_complete()
+
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0
         super().on_body(body)

@@ -15,6 +15,12 @@ DISK = 2 * 2**30
 SLOWEST = 10_000  # bytes a second, on average, so that a drip cannot go on for ever
 
 
+def _part(event: Message) -> tuple[bytes, bool]:
+    if event["type"] != "http.request":
+        raise Refusal(400, "the upload was cut short")
+    return event["body"], event["more_body"]
+
+
 def bounded(receive: Receive, declared: str | None, limit: int, timeout: float) -> Receive:
     """A `receive` that raises Refusal for a body that is too large, stalls or is cut short."""
     if declared and int(declared) > limit:
@@ -29,9 +35,7 @@ def bounded(receive: Receive, declared: str | None, limit: int, timeout: float) 
                 event = await receive()
         except TimeoutError:
             raise Refusal(408, f"the upload stalled after {size:,} bytes") from None
-        if event["type"] != "http.request":
-            raise Refusal(400, "the upload was cut short")
-        size += len(event["body"])
+        size += len(_part(event)[0])
         if size > limit:
             raise Refusal(413, f"the body is over the limit of {limit:,} bytes")
         return event
@@ -43,8 +47,8 @@ async def read_small(receive: Receive) -> tuple[bytes, bool]:
     """The start of the body, and whether there is more."""
     body, more = b"", True
     while more and len(body) <= SMALL:
-        event = await receive()
-        body, more = body + event["body"], event["more_body"]
+        chunk, more = _part(await receive())
+        body += chunk
     return body, more
 
 
@@ -67,8 +71,7 @@ class Uploads:
                     file.write(chunk)
                     if not more:
                         break
-                    event = await receive()
-                    chunk, more = event["body"], event["more_body"]
+                    chunk, more = _part(await receive())
                 async with asyncio.timeout(timeout), self._room:
                     await self._room.wait_for(lambda: not self._in_memory or self._in_memory + size <= MEMORY)
                 file.seek(0)

@@ -14,6 +14,7 @@ from bridge.web.console import actions, bodies, flows, messages, pages
 from tests.support import eventually
 from tests.web.client import SECRETS, addresses
 from tests.web.conftest import delivered, rejected
+from tests.web.filling import fill
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'</textarea>\x1b[2J\u202e\x00"
 DEAD = "messages?queue=WORK&tab=dead"
@@ -156,3 +157,19 @@ def test_the_picture_has_a_place_for_everything(site, closing):
     assert all(one != other for one, other in combinations(places.values(), 2))
     assert places["B"][0] < places["two"][0] < places["fallout"][0] < places["D"][0]
     assert all(x + flows.WIDTH <= picture.width and y + flows.HEIGHT <= picture.height for x, y in places.values())
+
+
+def test_finding_a_dead_letter_does_not_read_the_others(site):
+    site.store_url = f"sqlite:///{site.folder}/bridge.db"
+    site.configure("[queues.BIG]")
+    site.cli("schema", "upgrade")
+    fill(site, "dead", 5000)
+    with site.api() as bridge:
+        store, steps = bridge.context.store, []
+        with store.connect() as connection:
+            connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+        ids = ({"search": text} for text in ("order-5000", "cart-5000", "ID:host-5000", "row-5000"))
+        for terms in (*ids, {"rule": "r", "cause": "HTTP 418 from the ERP for order #"}):
+            steps.clear()
+            assert browse.page(store, browse.Selection("dead", ["BIG"], **terms), 50) == ([5000], None)
+            assert 0 < len(steps) < 1000, terms

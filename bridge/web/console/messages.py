@@ -19,7 +19,7 @@ from bridge.web.refusals import Refusal, refusal_for
 
 PAGE = 50
 BROWSED = 500  # messages that a search reads on a broker
-PATIENCE = 0.1  # seconds that a page waits for a count; the script fetches a slower one
+PATIENCE = 0.07  # seconds that a page waits for a count; the script fetches a slower one
 GROUPS = 50
 
 
