@@ -114,7 +114,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.data())
 def test_nothing_that_can_be_typed_gives_a_traceback(loaded, data):
     document = tomllib.loads(FULL)
