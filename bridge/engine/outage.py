@@ -43,6 +43,7 @@ class Outage:
         self._recoveries = 0
         self._doubts: dict[bytes, int] = {}  # the number of recoveries when each first failed
         self._singly: set[bytes] = set()  # in flight when a connection broke, so they go on one at a time
+        self._twice: set[bytes] = set()  # and then again, which any second outage does to one of them
         self._tries: dict[bytes, int] = {}  # in this outage
         self._round: set[bytes] = set()
         self._budget = 0
@@ -66,7 +67,7 @@ class Outage:
             return False
         if blamed_before and self.fault is None and not isinstance(error, Unknown):
             return True
-        alone = not isinstance(error, Unknown) or delivery.key in self._singly
+        alone = not isinstance(error, Unknown) or delivery.key in self._twice
         if alone and self._doubts.get(delivery.key, self._recoveries) < self._recoveries:
             self.clear([delivery])
             return True
@@ -80,9 +81,12 @@ class Outage:
         probed = self.probe in deliveries
         if type(error) is not Down:
             if len(self._doubts) > MAX_DOUBTS:
-                self._doubts, self._singly, self._tries = {}, set(), {}
+                self._doubts, self._singly, self._twice, self._tries = {}, set(), set(), {}
             for delivery in deliveries:
-                self._doubts[delivery.key] = self._recoveries
+                if isinstance(error, Unknown) and delivery.key in self._singly:
+                    self._twice.add(delivery.key)
+                else:
+                    self._doubts[delivery.key] = self._recoveries
                 self._tries[delivery.key] = self._tries.get(delivery.key, 0) + 1
                 self._round.add(delivery.key)
                 if isinstance(error, Unknown):
@@ -142,6 +146,7 @@ class Outage:
             for delivery in deliveries:
                 self._doubts.pop(delivery.key, None)
                 self._singly.discard(delivery.key)
+                self._twice.discard(delivery.key)
 
     def end(self, *, proven: bool) -> None:
         """`proven` if a message passed; otherwise there was none to try."""

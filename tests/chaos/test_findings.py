@@ -6,6 +6,8 @@ import psycopg
 import pytest
 
 from bridge import Message
+from bridge.contracts import Delivery, Unknown
+from bridge.engine.outage import Outage
 from tests.brokers import Proxy
 from tests.brokers.base import free_port
 from tests.support import eventually
@@ -68,3 +70,14 @@ def test_a_destination_that_is_slow_to_connect_is_not_shown_as_full(site):
         reasons = set()
         eventually(lambda: reasons.add((row := site.row("copy"))["reason"]) or row["state"] == "outage")
     assert not any("max_staged" in (reason or "") for reason in reasons)
+
+
+def test_two_broken_connections_in_a_row_are_not_blamed_on_a_message():
+    outage, broke = Outage(), Unknown("the broker closed the connection")
+    passing, unlucky = Delivery(Message(b"1")), Delivery(Message(b"2"))
+    outage.note([passing, unlucky], broke, 0)
+    outage.clear([passing])
+    outage.end(proven=True)
+    assert not outage.blames(unlucky, broke, blamed_before=False)
+    outage.note([unlucky], broke, 1)
+    assert outage.blames(unlucky, broke, blamed_before=False)
