@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import psycopg
@@ -163,8 +163,13 @@ class Rig:
 
     def _call(self, locks, kind, method, *arguments):
         while not self._closing.is_set():
-            with locks[kind], suppress(psycopg.errors.DiskFull):  # then it was rolled back
-                return getattr(self.clients[kind], method)(*arguments)
+            try:
+                with locks[kind]:
+                    return getattr(self.clients[kind], method)(*arguments)
+            except psycopg.OperationalError as error:
+                # A full disk rolls the call back, or refuses the login.
+                if not isinstance(error, psycopg.errors.DiskFull) and "could not write init file" not in str(error):
+                    raise
             time.sleep(0.2)
         return []
 

@@ -35,6 +35,8 @@ def soak(faults, seed, minutes):
     work = rig.send(RATE * seconds // sum(flow.weight for flow in rig.flows), seconds // 4, seconds)
     for turn in range(seconds // 10):
         time.sleep(10)
+        if any(map(faults.notice_exit, rig.nodes)):
+            raise SystemExit("\n".join(rig.troubles))
         samples.append(sample(rig))
         print(time.strftime("%X"), *(f"{name} {value:.0f}," for name, value in samples[-1].items()), flush=True)
         for kind in ("cut", "reload")[: 1 + (turn % 6 == 0)]:

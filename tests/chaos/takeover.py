@@ -36,6 +36,8 @@ def measure(brokers, prefix, how):
         rig.send_now(20)
         assert rig.settle() is None
         active.instance.signal(how)
+        if how == signal.SIGKILL:
+            active.instance.process.wait()  # or its process id would still answer
         began, found = time.monotonic(), {}
         rig.send_now(1)
         while len(found) < len(flows) and time.monotonic() < began + PATIENCE:
