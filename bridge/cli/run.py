@@ -98,7 +98,8 @@ def _progress(daemon: "Daemon", *, shown: bool) -> Iterator[None]:
         task = bar.add_task("", total=None)
         daemon.on_tick = lambda: bar.update(task, **meter.read())
         yield
-        bar.update(task, total=meter.done(), completed=meter.done())
+        if daemon.drain and daemon.drain.finished and not daemon.drain.outages:
+            bar.update(task, total=meter.done(), completed=meter.done())
 
 
 def _verdict(daemon: "Daemon", ended: Sequence["Running"]) -> int:

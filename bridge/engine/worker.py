@@ -1,6 +1,5 @@
 """The drain loop. One thread runs it for each rule, whatever its transports and its mode."""
 
-import hashlib
 import threading
 import time
 from contextlib import suppress
@@ -13,6 +12,7 @@ from bridge.engine.outage import Outage
 from bridge.engine.outlet import Outlet
 from bridge.engine.plan import Plan
 from bridge.engine.settlement import Settlement
+from bridge.engine.share import Share
 from bridge.engine.window import Window
 
 BATCH = WINDOW // 4  # so that one batch is read while others are being confirmed
@@ -27,6 +27,7 @@ class Worker:
         self.plan = plan
         self._woken = threading.Event()
         self.window = Window()
+        self.share = Share(self.window, plan.rules, plan.rule.settings.consumers)
         self.feeds = [Feed(source, self.wake, self._forget) for source in plan.sources]
         self.outlet = Outlet(plan.destination, Outage(plan.outage_wait), self.wake)
         self.settlement = Settlement(plan, self.window, self.feeds, self.outlet)
@@ -35,6 +36,7 @@ class Worker:
         self.detour = 0  # messages still to be run from the store, after a crash that one of them may have caused
         self.turned_at = self.moved_at = time.monotonic()
         self.asked_at = self.drained_at = 0.0  # `run --drain` asks whether anything is left, and this answers
+        self.done_at_survey = 0  # the rule's count when its sources last told their backlogs
         self._stop_at: float | None = None
         self._ticket = self._turns = 0
         self._survey_at = self._probe_at = 0.0
@@ -62,7 +64,7 @@ class Worker:
             elif self._stop_at is None:
                 self._woken.wait(self._rest())
         try:
-            self._finish(self._stop_at)
+            self._finish()
         except Exception:
             log.exception("internal error", rule=self.plan.rule.name)
         finally:
@@ -109,15 +111,13 @@ class Worker:
         if plan.rule.settings.dedupe == "id":
             for delivery in deliveries:
                 if (trusted := delivery.message.id) is not None:
-                    delivery.identity, delivery.fingerprint = (
-                        "id",
-                        hashlib.sha256(ascii(trusted).encode()).digest()[:16],
-                    )
+                    delivery.identify(f"id {trusted}")
         plan.tally.begin()
         self.window.enter(deliveries)
         if self.feeds[feed].source is plan.broker and not plan.is_intake:  # an intake stores them anyway, in order
             deliveries = self._divert(deliveries)
         self.window.waiting.extend(deliveries)
+        self.share.took(self._wanted())  # only now does the window count them
 
     def _divert(self, deliveries: list[Delivery]) -> list[Delivery]:
         """Secures in the store, untried, those that are not safe to run from the broker. Returns the rest."""
@@ -140,6 +140,8 @@ class Worker:
                 count = 0
         if self.plan.throttle:
             count = self.plan.throttle.allow(count, time.monotonic())
+        if count:
+            self.moved_at = time.monotonic()  # or, until this turn ends, the idle time before it counts as a stall
         if count and (batch := self.settlement.screen(window.launch(count))):
             self.plan.destination.submit(batch)
         return count > 0
@@ -166,6 +168,9 @@ class Worker:
         return True
 
     def _capacity(self) -> int:
+        return self.share.of(self._wanted())
+
+    def _wanted(self) -> int:
         throttle = self.plan.throttle
         return (
             min(self.outlet.window, self.plan.rule.settings.consumers + throttle.window())
@@ -216,6 +221,7 @@ class Worker:
             self._survey_at = now + (1 if self.plan.tally.started else SURVEY_EVERY)
             for feed in self.feeds:
                 feed.survey()
+            self.done_at_survey = self.plan.tally.done
 
     def _rest(self) -> float:
         """Seconds to wait for an event."""
@@ -230,7 +236,7 @@ class Worker:
             times.append(0.05)
         return min([1.0, plan.rule.settings.loop_delay, *(seconds for seconds in times if seconds > 0)])
 
-    def _finish(self, deadline: float) -> None:
+    def _finish(self) -> None:
         """Sees the window through, so that a source with cumulative acknowledgements is left without gaps."""
         while True:
             self._woken.clear()
@@ -241,7 +247,8 @@ class Worker:
                 self.settlement.collect()
             elif self.window.waiting:
                 self._submit()
-            if not (self.window.in_flight or self.window.secured or self.window.failed) or time.monotonic() > deadline:
+            unsettled = self.window.in_flight or self.window.secured or self.window.failed
+            if not unsettled or time.monotonic() > (self._stop_at or 0):  # a second Ctrl-C brings that forward
                 return
             self._woken.wait(0.1)
 
@@ -257,6 +264,7 @@ class Worker:
             feed.close()
 
     def _close(self) -> None:
+        self.share.close()
         # The destination goes first: no task may still be running once its message is another instance's.
         for close in (self.outlet.close, *(feed.close for feed in self.feeds)):
             with suppress(Exception):

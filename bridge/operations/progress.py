@@ -25,18 +25,14 @@ class Meter:
         self._count_at = 0.0
 
     def done(self) -> int:
-        return sum(
-            running.tally.totals[name]
-            for running in self._rules
-            for name in ("delivered", "duplicates", "dropped", "dead")
-        )
+        return sum(running.tally.done for running in self._rules)
 
     def read(self) -> dict[str, Any]:
         self._rules = self._daemon.running
         if (started := time.monotonic()) > self._count_at:
             with suppress(BridgeError):
                 self._total = self._estimate()
-            self._count_at = started + max(1, 20 * (time.monotonic() - started))
+            self._count_at = started + max(0.2, 20 * (time.monotonic() - started))
         return {"completed": self.done(), "total": self._total and max(self._total, self.done() + 1)}
 
     def _estimate(self) -> int | None:
@@ -46,7 +42,8 @@ class Meter:
         for running in self._rules:
             if running.workers[0].plan.broker and running.state.backlog is None:
                 return None
-            left += (running.state.backlog or 0) + stored.get(running.rule.queue, Counts()).backlog
+            since = running.tally.done - running.workers[0].done_at_survey
+            left += max(0, (running.state.backlog or 0) - since) + stored.get(running.rule.queue, Counts()).backlog
         return self.done() + left
 
 
