@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from tests.brokers import Kafka, Missing, Proxy
 from tests.brokers.base import free_port
@@ -104,7 +104,8 @@ class Faults:
             proxy.resume()
 
     def crash(self, kind, seconds):
-        with self.rig.sending[kind], self.rig.receiving[kind]:
+        room = self._filling if kind == "postgres" else nullcontext()  # it cannot recover on a full disk
+        with room, self.rig.sending[kind], self.rig.receiving[kind]:
             self.rig.brokers[kind].kill()
             time.sleep(seconds / 4)
             self.rig.brokers[kind].start()
