@@ -1,5 +1,6 @@
 """The HTTP intake against a plain endpoint, and the console's pages with 1,000,000 rows."""
 
+import html
 import re
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from bench.race import cpu_seconds
 from bench.rows import US, Figure, at_least, at_most, row
 from tests.brokers.base import free_port
 from tests.support import eventually
-from tests.web.client import SECRETS, Served, addresses, tokens
+from tests.web.client import SECRETS, Served, tokens
 from tests.web.filling import STATES, fill
 
 PLAIN = "plain Starlette, a commit for each request"
@@ -82,8 +83,8 @@ def _timed(visitor, address):
     started = time.perf_counter()
     page = visitor.page(address)
     shown = time.perf_counter()
-    while "data-next" in page:
-        page = visitor.page(addresses(page[page.index("data-next") :], "(?:messages|confirm)")[0])
+    while following := re.search(r'data-next="([^"]*)"', page):
+        page = visitor.page(html.unescape(following[1]))
     return (shown - started) * 1000, (time.perf_counter() - started) * 1000
 
 

@@ -82,4 +82,4 @@ class Visitor:
 
 def addresses(page, start):
     """The links and form actions that begin so."""
-    return [html.unescape(found) for found in re.findall(rf'(?:href|action|data-next)="({start}\?[^"]*)"', page)]
+    return [html.unescape(found) for found in re.findall(rf'(?:href|action)="({start}\?[^"]*)"', page)]

@@ -29,7 +29,7 @@ def test_no_page_is_open_without_a_session_and_no_action_to_a_viewer(served):
             path = route.path[1:]
             answer = viewer.send(path, {"csrf": viewer.csrf}) if method == "POST" else viewer.request("GET", path)
             assert answer.status == 403
-    assert 'action="pause"' not in viewer.page("")
+    assert 'action="pause"' not in viewer.page("?wait=1")
     assert [viewer.send("login", {"token": token}).status for token in ("wrong", SECRETS["crm"])] == [401, 403]
 
 
@@ -62,7 +62,16 @@ def test_markup_and_control_characters_stay_text_on_every_page(served, fail):
     (letter,) = fail(message)
     served.site.post("<b>odd</b> & queue", [message])
     visitor, seen = served.sign_in(), set()
-    waiting = ["", "reports", "instances", "alerts", "activity", "messages", "messages?tab=dead", f"{DEAD}&q=%3Cimg%00"]
+    waiting = [
+        "?wait=1",
+        "reports",
+        "instances?wait=1",
+        "alerts",
+        "activity",
+        "messages",
+        "messages?tab=dead",
+        f"{DEAD}&q=%3Cimg%00",
+    ]
     waiting += [f"edit?row={letter['row']}", "messages?queue=%3Cimg+src=x%1B"]
     while waiting:
         seen.add(address := waiting.pop())

@@ -95,7 +95,7 @@ def _carry_out(visit: Visit, place: Place, action: Any, selection: Selection, ra
             f" {missed:,} had moved on, or someone else was first." if missed > 0 else ""
         )
 
-    return _finish(visit, place.link("messages"), work)
+    return _finish(visit, (place if selection.ids else place.unfiltered()).link("messages"), work)
 
 
 def _finish(visit: Visit, back: str, work: Callable[[], str]) -> Response:

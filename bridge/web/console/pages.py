@@ -1,5 +1,8 @@
 """The overview, and the pages that list what the store has recorded."""
 
+from collections.abc import Callable
+from functools import partial
+
 from starlette.responses import Response
 
 from bridge.operations import records, status
@@ -7,8 +10,10 @@ from bridge.tasks import Task
 from bridge.web.console import flows
 from bridge.web.console.places import queue_name
 from bridge.web.console.session import Visit, route
+from bridge.web.service import Snapshot
 
 LISTED = 200
+PATIENCE = 0.15
 CHART_HEIGHT = 26
 
 
@@ -23,8 +28,15 @@ def _bars(minutes: list[tuple[int, int]]) -> tuple[str, str]:
     return good, bad
 
 
-def _overview(visit: Visit) -> Response:
-    config, snapshot = visit.context.config, visit.service.snapshot()
+def _with_status(show: Callable[[Visit, Snapshot], Response], visit: Visit) -> Response:
+    """Where no daemon has counted a very large queue, the page comes first and the script waits for the figures."""
+    waits = visit.term("wait") or "x-refresh" in visit.request.headers
+    snapshot = visit.service.snapshot() if waits else visit.service.snapshot_soon(PATIENCE)
+    return show(visit, snapshot) if snapshot else visit.page("counting.html", path=visit.request.scope["path"][1:])
+
+
+def _overview(visit: Visit, snapshot: Snapshot) -> Response:
+    config = visit.context.config
     rules, queues = snapshot.of("rule"), snapshot.of("queue", "topic")
     troubled = [row for row in rules.values() if status.problems([row])]
     return visit.page(
@@ -48,8 +60,7 @@ def _reports(visit: Visit) -> Response:
     return visit.page("reports.html", reports=found[::-1], rule=rule, rules=visit.context.config.rules, most=LISTED)
 
 
-def _instances(visit: Visit) -> Response:
-    snapshot = visit.service.snapshot()
+def _instances(visit: Visit, snapshot: Snapshot) -> Response:
     found = [row for row in snapshot.rows if row["kind"] == "instance"]
     return visit.page("instances.html", instances=found, rules=snapshot.of("rule"))
 
@@ -67,9 +78,9 @@ def _activity(visit: Visit) -> Response:
 
 
 ROUTES = [
-    route("/", _overview),
+    route("/", partial(_with_status, _overview)),
     route("/reports", _reports),
-    route("/instances", _instances),
+    route("/instances", partial(_with_status, _instances)),
     route("/alerts", _alerts),
     route("/activity", _activity),
 ]
