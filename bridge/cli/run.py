@@ -57,6 +57,7 @@ def run(
     if listen and not serve:
         raise click.UsageError("--listen needs --serve")
     logs.set_up(log_format, log_level)
+    limit_arenas()
     daemon = Daemon(config_loader(), instance, patterns, drain=drain)
     daemon.handle_signals()
     with _serving(daemon, listen) if serve else nullcontext(), _progress(daemon, shown=drain and sys.stderr.isatty()):

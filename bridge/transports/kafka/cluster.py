@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
 from bridge.contracts import Down
@@ -141,10 +141,7 @@ class Cluster:
 
     def skip_to_end(self, queue: KafkaQueue, partitions: list[int]) -> None:
         ends = self._offsets(queue.name, partitions, _END, PATIENCE)
-        request = ConsumerGroupTopicPartitions(queue.group, [TopicPartition(queue.name, *end) for end in ends.items()])
-        _checked(
-            _result(self._admin.alter_consumer_group_offsets([request], request_timeout=PATIENCE)).topic_partitions
-        )
+        _checked(self._positions.setdefault(queue.group, Positions()).write(queue, ends))
 
     def _offsets(self, topic: str, partitions: list[int], which: Any, timeout: float) -> dict[int, int]:
         futures = self._admin.list_offsets(

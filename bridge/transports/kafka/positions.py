@@ -1,6 +1,6 @@
-"""Reads a group's positions through a consumer that never joins it.
+"""Reads and sets a group's positions through a consumer that never joins it.
 
-The admin client has a call for this, but librdkafka crashes the process when the answer is "not the coordinator".
+The admin client has calls for this, but librdkafka crashes the process when the answer is "not the coordinator".
 """
 
 import threading
@@ -26,18 +26,28 @@ class Positions:
         wanted = [TopicPartition(queue.name, number) for number in partitions]
         with self._lock:
             self._used_at, wait = time.monotonic(), 0.5
-            if self._consumer is None:
-                self._consumer = build(Consumer, queue, _SETTINGS | {"group.id": queue.group})
+            consumer = self._opened(queue)
             while True:
                 left = self._used_at + timeout - time.monotonic()
                 try:
-                    return self._consumer.committed(wanted, max(0.1, min(wait, left)))
+                    return consumer.committed(wanted, max(0.1, min(wait, left)))
                 except KafkaException as error:
                     if code(error) not in _PASSING or left <= wait:
                         raise
                     wait *= 2
                 finally:
-                    _raise_refusal(self._consumer)
+                    _raise_refusal(consumer)
+
+    def write(self, queue: KafkaQueue, offsets: dict[int, int]) -> list[TopicPartition]:
+        """For a group that has no members. Raises KafkaException."""
+        wanted = [TopicPartition(queue.name, *offset) for offset in offsets.items()]
+        with self._lock:
+            return self._opened(queue).commit(offsets=wanted, asynchronous=False)
+
+    def _opened(self, queue: KafkaQueue) -> Consumer:
+        if self._consumer is None:
+            self._consumer = build(Consumer, queue, _SETTINGS | {"group.id": queue.group})
+        return self._consumer
 
     def close(self, *, if_idle_for: float = 0) -> None:
         if time.monotonic() - self._used_at >= if_idle_for:
