@@ -53,6 +53,7 @@ def run(
     """Run the rules until stopped. SIGHUP reloads the config."""
     from bridge.cli import logs
     from bridge.engine.daemon import Daemon
+    from bridge.engine.share import limit_arenas
 
     if listen and not serve:
         raise click.UsageError("--listen needs --serve")
