@@ -28,6 +28,7 @@ def arguments():
     parser.add_argument("--scale", type=float, default=1, metavar="X", help="multiply the backlogs")
     parser.add_argument("--quick", action="store_true", help="one round with a fifth of the messages")
     parser.add_argument("--only-us", action="store_true", help="skip the peers and the ceiling")
+    parser.add_argument("--tune", action="store_true", help="run the peers with each of their other settings too")
     parser.add_argument("--profile", action="store_true", help="sample our processes with py-spy")
     parser.add_argument("--publish", action="store_true", help="write the kept figures into docs/benchmarks.md")
     options = parser.parse_args()
@@ -37,12 +38,12 @@ def arguments():
 
 
 def measure(lab, row):
-    began, options = time.monotonic(), lab.options
+    began, options, lab.turn = time.monotonic(), lab.options, ""
     for broker in lab.provide(row.needs):
         warm(lab, broker)
     with lab.scope():
         result = results.summarise(row, list(row.measure(lab)))
-    full = options.rounds >= 3 and options.scale >= 1 and not (options.only_us or options.profile)
+    full = options.rounds >= 3 and options.scale >= 1 and not (options.only_us or options.tune or options.profile)
     return result | {"seconds": time.monotonic() - began, "full": full, "hardware": publish.hardware()}
 
 
@@ -55,7 +56,7 @@ def run(rows, options):
                 result = measure(lab, row)
             except Exception:
                 traceback.print_exc()
-                failed.append(row.name)
+                failed.append(f"{row.name} {lab.turn}".strip())
                 results.keep(row.name, None)
                 lab.provide([])
                 continue

@@ -1,8 +1,7 @@
-"""Us, the peers and the ceiling. Each starts moving messages from a source to a destination."""
+"""Us, the peers and the ceiling. Each takes its settings, then starts moving a source to a destination."""
 
 import functools
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +21,6 @@ JARS = (
     "org.slf4j:slf4j-simple:2.0.17",
 )
 PACKAGES = ("mq-bridge==1.2.0", "pgqueuer==1.6.0", "asyncpg==0.32.0", "uvloop==0.23.0")
-T = os.environ.get
 
 
 def site_for(lab, source, destination, rule="", more=""):
@@ -65,12 +63,12 @@ def _move_backlog(source, table, insert):
     source.table = table
 
 
-def ceiling(lab, source, destination):
+def ceiling(prefetch, lab, source, destination):
     if isinstance(source, Postgres):
         source.use("jobs", "leased boolean DEFAULT false, parameters text, body bytea")
         _move_backlog(source, "jobs", "INSERT INTO jobs (parameters, body) SELECT parameters, body")
     specs = _specs(source, destination, "bytea")
-    return _program(lab, sys.executable, "ceiling", *specs, env=_journal(destination), parameters=False)
+    return _program(lab, sys.executable, "ceiling", *specs, prefetch, env=_journal(destination), parameters=False)
 
 
 def plain_loop(lab, source, destination):
@@ -80,7 +78,7 @@ def plain_loop(lab, source, destination):
 class Camel:
     """One JVM for all the routes of its scope, started with the first."""
 
-    FAST = ("-XX:+UseSerialGC", "-Xmx512m")
+    FAST = ("-XX:+UseParallelGC", "-Xms1g", "-Xmx1g")
     SMALL = ("-XX:+UseSerialGC", "-Xmx96m", "-XX:TieredStopAtLevel=1")
 
     def __init__(self, lab, flags=FAST):
@@ -88,10 +86,10 @@ class Camel:
         self.output = lab.folder() / "camel"
         lab.defer(lambda: self.process and (self.process.kill(), self.process.communicate()))
 
-    def __call__(self, lab, source, destination):
-        route = f"[{', '.join(_specs(source, destination))}]"
+    def __call__(self, batch, consumers, lab, source, destination):
+        route = f"[{', '.join(_specs(source, destination))}, {batch}, {consumers}]"
         if not self.process:
-            flags = [*T("T_JVM", " ".join(self.flags)).split(), "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+            flags = [*self.flags, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
             with self.output.open("w") as output:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
                 self.process = subprocess.Popen([jvm.java(), *flags, "-cp", _camel(), "Routes"], text=True, **pipes)
@@ -113,19 +111,19 @@ def _camel():
     return f"{cached('camel-classes', [JARS, source.read_text()], build)}:{libraries}"
 
 
-def shovel(lab, source, destination):
-    """Through a URL with a host, so over TCP like the others."""
-    settings = {"src-uri": source.url, "src-queue": source.name, "src-prefetch-count": int(T("T_PREFETCH", 2000))}
+def shovel(shovels, prefetch, lab, source, destination):
+    """Through URLs with a host, so over TCP like the others."""
+    settings = {"src-uri": source.url, "src-queue": source.name, "src-prefetch-count": prefetch}
     settings |= {"dest-uri": destination.url, "dest-queue": destination.name, "ack-mode": "on-confirm"}
-    names = [f"{source.name}-{i}" for i in range(int(T("T_N", 1)))]
-    # The tool would take a core while it ends, so the shovel is told to start a moment later.
-    create = 'rabbit_runtime_parameters:parse_set(<<"/">>, <<"shovel">>, <<"{}">>, <<{}>>, none)'
-    calls = ", ".join(create.format(name, json.dumps(json.dumps(settings))) for name in names)
-    lab.rabbitmq.ctl("eval", f"spawn(fun() -> timer:sleep(500), {calls} end).")
-    clear = ", ".join(
-        f'rabbit_runtime_parameters:clear(<<"/">>, <<"shovel">>, <<"{name}">>, <<"bench">>)' for name in names
-    )
-    return Running(None, lambda: lab.rabbitmq.ctl("eval", f"{clear}."), lab.rabbitmq.logs)
+
+    def each(function, arguments):
+        call = 'rabbit_runtime_parameters:{}(<<"/">>, <<"shovel">>, <<"{}-{}">>, {})'
+        return ", ".join(call.format(function, source.name, i, arguments) for i in range(shovels))
+
+    # rabbitmqctl takes a core until it has ended, so the shovels are told to start a moment later.
+    create = each("parse_set", f"<<{json.dumps(json.dumps(settings))}>>, none")
+    lab.rabbitmq.ctl("eval", f"spawn(fun() -> timer:sleep(500), {create} end).")
+    return Running(None, lambda: lab.rabbitmq.ctl("eval", each("clear", '<<"bench">>') + "."), lab.rabbitmq.logs)
 
 
 def _peers():
@@ -136,42 +134,40 @@ def _peers():
     return cached("peers", PACKAGES, build) / "bin"
 
 
-def mq_bridge(lab, source, destination):
+def mq_bridge(batch, concurrency, lab, source, destination):
     def endpoint(end):
         if end.kind == "rabbitmq":
-            return {"amqp": {"url": end.url, "queue": end.name, "prefetch_count": int(T("T_PREFETCH", 2000))}}
-        if end.kind == "kafka":
-            place = {"url": end.url.removeprefix("kafka://"), "topic": end.name}
-            if end is source:
-                return {
-                    "kafka": place
-                    | {"group_id": f"queue-bridge.{end.name}", "consumer_options": json.loads(T("T_CO", "[]"))}
-                }
-            return {"kafka": place | {"producer_options": json.loads(T("T_PO", '[["enable.idempotence", "true"]]'))}}
-        # It stores either the body alone, or fields that are named in advance: here all of them.
-        tokens = {"number": "payload:n", "pad": "payload:pad"} | {
-            name: f"metadata:{name}" for name in ("n", "kind", "source")
-        }
-        end.use("copies", ", ".join(f"{column} text" for column in tokens))
-        end.query = """SELECT convert_to(format('{"n":"%s","pad":"%s"}', number, pad), 'UTF8'),
-            CAST(json_build_object('n', n, 'kind', kind, 'source', source) AS text) FROM copies"""
-        insert = f"INSERT INTO copies ({', '.join(tokens)}) VALUES ({', '.join(f'${{{t}}}' for t in tokens.values())})"
-        return {
-            "sqlx": {"url": end.url, "table": "copies", "insert_query": insert, "bulk_copy": T("T_COPY", "1") == "1"}
-        }
+            return {"amqp": {"url": end.url, "queue": end.name, "prefetch_count": 4 * batch}}
+        if end.kind == "postgres":
+            return {"sqlx": {"url": end.url, "table": "copies", "insert_query": _by_field(end), "bulk_copy": True}}
+        reading = [("fetch.queue.backoff.ms", "5"), ("auto.commit.interval.ms", "500")]
+        writing = [("enable.idempotence", "true"), ("acks", "all"), ("compression.type", "none"), ("linger.ms", "5")]
+        role = {"group_id": f"queue-bridge.{end.name}", "consumer_options": reading}
+        place = {"url": end.url.removeprefix("kafka://"), "topic": end.name}
+        return {"kafka": place | (role if end is source else {"producer_options": writing})}
 
     route = {
         "input": endpoint(source),
         "output": endpoint(destination),
-        "batch_size": int(T("T_BATCH", 512)),
-        "concurrency": int(T("T_N", 2)),
+        "batch_size": batch,
+        "concurrency": concurrency,
     }
     return _program(lab, _peers() / "python", "run_mq_bridge", json.dumps(route))
 
 
-def pgqueuer(lab, source, destination):
+def _by_field(table):
+    """mq-bridge stores either the body alone, or fields that are named in advance: here, all there are."""
+    tokens = {"number": "${payload:n}", "pad": "${payload:pad}"}
+    tokens |= {name: f"${{metadata:{name}}}" for name in ("n", "kind", "source")}
+    table.use("copies", ", ".join(f"{column} text" for column in tokens))
+    table.query = """SELECT convert_to(format('{"n":"%s","pad":"%s"}', number, pad), 'UTF8'),
+        CAST(json_build_object('n', n, 'kind', kind, 'source', source) AS text) FROM copies"""
+    return f"INSERT INTO copies ({', '.join(tokens)}) VALUES ({', '.join(tokens.values())})"
+
+
+def pgqueuer(batch, lab, source, destination):
     source.client.execute(run(_peers() / "pgq", "sql", "install"))
     columns = "priority, status, entrypoint, payload, headers"
     insert = f"INSERT INTO pgqueuer ({columns}) SELECT 0, 'queued', 'note', body, CAST(parameters AS jsonb)"
     _move_backlog(source, "pgqueuer", insert)
-    return _program(lab, _peers() / "python", "run_pgqueuer", source.url, T("T_BATCH", 500), env=_journal(destination))
+    return _program(lab, _peers() / "python", "run_pgqueuer", source.url, batch, env=_journal(destination))

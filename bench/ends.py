@@ -9,7 +9,7 @@ import sqlite3
 import sys
 import uuid
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import confluent_kafka as kafka
@@ -119,7 +119,11 @@ class Kafka(Queue):
         reading = {"group.id": f"queue-bridge.{self.name}", "enable.auto.commit": False, "fetch.wait.max.ms": 10}
         self.client = lab.enter(closing(kafka.Consumer(self.settings | reading | {"fetch.queue.backoff.ms": 10})))
         self.partitions = [kafka.TopicPartition(self.name, at, kafka.OFFSET_BEGINNING) for at in range(PARTITIONS)]
-        self.arrived()  # waits until the leaders serve
+        wait_until(self._served, "the topic's leaders")
+
+    def _served(self):
+        with suppress(kafka.KafkaException):
+            return self.arrived() == 0
 
     def _delete(self):
         admin = AdminClient(self.settings)

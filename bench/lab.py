@@ -26,6 +26,7 @@ class Lab:
     def __init__(self, options):
         self.options = options
         self.stacks = Counter()  # what py-spy saw
+        self.turn = ""  # who is being measured, for when that fails
         self._running = {}
         self._scopes = []
 

@@ -9,6 +9,7 @@ import psutil
 
 from bench.rows import Figure
 from tests.brokers import Missing
+from tests.brokers.process import wait_until
 from tests.site import Site
 
 POLL = 0.02
@@ -76,7 +77,9 @@ def drain(lab, contender, ends, load, left=0):
         source.fill(load)
         running = contender(lab, source, destination)
         run = watch(lab, running, destination, load.count)
-        time.sleep(0.1)  # for the last acknowledgement
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: source.left() == left, "the last acknowledgement", timeout=10)
+        time.sleep(0.1)  # RabbitMQ shows what is unacknowledged only once its consumer has gone
         running.stop()
         assert (found := source.left()) == left, f"{found} messages were left at the source"
         destination.check(load, running.parameters)
@@ -88,7 +91,9 @@ def take_turns(lab, contenders):
     turns = list(contenders.items())
     for number in lab.rounds():
         shift = number % len(turns)
-        yield from turns[shift:] + turns[:shift]
+        for label, contender in turns[shift:] + turns[:shift]:
+            lab.turn = label
+            yield label, contender
 
 
 def race(lab, contenders, ends, load, smaller=None):

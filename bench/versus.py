@@ -3,6 +3,7 @@
 import statistics
 import time
 from contextlib import suppress
+from functools import partial
 
 from bench.contenders import Camel, ceiling, mq_bridge, pgqueuer, plain_loop, shovel, site_for, start, us
 from bench.ends import ActiveMQ, Kafka, Postgres, RabbitMQ, Task, between
@@ -12,12 +13,28 @@ from bench.rows import CEILING, US, Figure, at_least, at_most, beats, row
 from tests.brokers import Missing
 
 CAMEL, SHOVEL, MQ_BRIDGE, PGQUEUER, LOOP = "Camel", "Shovel", "mq-bridge", "pgqueuer", "plain stomp.py loop"
-OTHERS = {SHOVEL: shovel, MQ_BRIDGE: mq_bridge, PGQUEUER: pgqueuer, LOOP: plain_loop, CEILING: ceiling}
+PROGRAMS = {SHOVEL: shovel, MQ_BRIDGE: mq_bridge, PGQUEUER: pgqueuer, LOOP: plain_loop, CEILING: ceiling}
+# Each peer runs with the first of its settings; --tune races them all. A key may name the source too.
+SETTINGS = {
+    CAMEL: [(1000, 2), (1000, 1), (250, 4), (4000, 2)],  # batch, consumers
+    (CAMEL, Kafka): [(4000, 2), (4000, 1), (1000, 2), (4000, 4)],
+    MQ_BRIDGE: [(256, 1), (256, 2), (128, 4), (512, 2), (2000, 2)],  # batch, concurrency
+    (MQ_BRIDGE, Kafka): [(5000, 4), (512, 2), (2000, 4), (10_000, 4)],
+    SHOVEL: [(2, 2000), (1, 2000), (1, 500), (1, 10_000), (4, 1000)],  # shovels, prefetch
+    PGQUEUER: [(500,), (100,), (250,), (1000,), (2000,)],  # batch
+    CEILING: [(8000,), (2000,), (20_000,)],  # prefetch; a batch is a quarter of it
+    LOOP: [()],
+}
 
 
-def field(lab, *peers):
-    peers = () if lab.options.only_us else peers
-    return {US: us()} | {peer: Camel(lab) if peer == CAMEL else OTHERS[peer] for peer in peers}
+def field(lab, source, *peers, flags=Camel.FAST, tune=False):
+    """The contenders by label."""
+    contenders = {US: us()}
+    for peer in () if lab.options.only_us else peers:
+        program = Camel(lab, flags) if peer == CAMEL else PROGRAMS[peer]
+        for at, settings in enumerate(SETTINGS.get((peer, source), SETTINGS[peer])[: None if tune else 1]):
+            contenders[f"{peer} {settings}" if at else peer] = partial(program, *settings)
+    return contenders
 
 
 def versus(name, source, destination, count, peers, *targets):
@@ -25,10 +42,11 @@ def versus(name, source, destination, count, peers, *targets):
 
     @row(name, f"{source.title} to {destination.title}", needs, targets)
     def measure(lab):
-        contenders, ends, load = field(lab, *peers, CEILING), between(source, destination), Load(lab.size(count))
+        contenders = field(lab, source, *peers, CEILING, tune=lab.options.tune)
+        ends, load = between(source, destination), Load(lab.size(count))
         if CAMEL in contenders:
             with suppress(Missing):
-                drain(lab, contenders[CAMEL], ends, load)  # not counted: it warms the JVM
+                drain(lab, contenders[CAMEL], ends, Load(2 * load.count))  # not counted: it warms the JVM
         yield from race(lab, contenders, ends, load, {LOOP: Load(load.count // 20)})
 
 
@@ -37,8 +55,8 @@ OVER_LOOP = at_least(US, 6, LOOP), at_least(US, 10, LOOP)
 OVER_SHOVEL = at_least(US, 0.9, SHOVEL), beats(1.4, SHOVEL, MQ_BRIDGE)
 
 versus("pg-task", Postgres, Task, 40_000, [PGQUEUER], beats(2, PGQUEUER))
-versus("kafka-kafka", Kafka, Kafka, 80_000, *AHEAD)
-versus("kafka-pg", Kafka, Postgres, 60_000, *AHEAD)
+versus("kafka-kafka", Kafka, Kafka, 150_000, *AHEAD)
+versus("kafka-pg", Kafka, Postgres, 100_000, *AHEAD)
 versus("rabbit-pg", RabbitMQ, Postgres, 40_000, *AHEAD)
 versus("rabbit-rabbit", RabbitMQ, RabbitMQ, 30_000, [SHOVEL, MQ_BRIDGE], *OVER_SHOVEL)
 versus("amq-rabbit", ActiveMQ, RabbitMQ, 25_000, [CAMEL], beats(2, CAMEL))
@@ -53,9 +71,9 @@ versus("amq-pg", ActiveMQ, Postgres, 30_000, [CAMEL, LOOP], beats(2, CAMEL), *OV
     [at_most(f"{US}, {what}", 0.5, f"{CAMEL}, {what}") for what in ("memory", "start")],
 )
 def footprint(lab):
-    for label, _ in take_turns(lab, field(lab, CAMEL)):
+    for label, _ in take_turns(lab, field(lab, ActiveMQ, CAMEL)):
         with lab.scope():
-            contender = Camel(lab, Camel.SMALL) if label == CAMEL else us()
+            contender = field(lab, ActiveMQ, CAMEL, flags=Camel.SMALL)[label]  # a new JVM each time
             try:
                 run = drain(lab, contender, between(ActiveMQ, Postgres), Load(lab.size(10_000, least=5000)))
             except Missing as reason:
@@ -81,7 +99,7 @@ def latency(lab):
     lab.sql("ALTER SYSTEM SET track_commit_timestamp = on")
     lab.postgres.restart()
     lanes = {CHAIN: Lane(lab, None)}
-    for label, contender in field(lab, CAMEL, CEILING).items():
+    for label, contender in field(lab, ActiveMQ, CAMEL, CEILING).items():
         try:
             lanes[label] = Lane(lab, contender)
         except Missing as reason:

@@ -24,21 +24,23 @@ import org.springframework.amqp.rabbit.connection.CachingConnectionFactory;
 import org.springframework.amqp.rabbit.core.RabbitTemplate;
 
 /**
- * Camel, moving batches and acknowledging each after its write. A line of input, [source, destination], starts a route;
- * an empty line stops it. The JVM stays, so that later routes find it warm.
+ * Camel, moving batches and acknowledging each after its write. A line of input, [source, destination, batch size,
+ * consumers], starts a route; an empty line stops it. The JVM stays, so that later routes find it warm.
  */
 @SuppressWarnings("unchecked")
 public class Routes extends RouteBuilder {
     static final ObjectMapper JSON = new ObjectMapper();
-    static final int BATCH = Integer.getInteger("batch", 1000), CONSUMERS = Integer.getInteger("consumers", 2);
     static final ThreadLocal<Boolean> RAN_DRY = new ThreadLocal<>();
 
     final JsonNode source, destination;
+    final int batch, consumers;
     final List<AutoCloseable> opened = new ArrayList<>();
 
-    Routes(JsonNode ends) {
-        source = ends.get(0);
-        destination = ends.get(1);
+    Routes(JsonNode line) {
+        source = line.get(0);
+        destination = line.get(1);
+        batch = line.get(2).asInt();
+        consumers = line.get(3).asInt();
     }
 
     public static void main(String[] args) throws Exception {
@@ -58,6 +60,11 @@ public class Routes extends RouteBuilder {
 
     @Override
     public void configure() {
+        // Or the next batch's acknowledgement would cover a failed one.
+        onException(Exception.class).process(e -> {
+            e.getProperty(Exchange.EXCEPTION_CAUGHT, Exception.class).printStackTrace();
+            Runtime.getRuntime().halt(1);
+        });
         switch (source.get("kind").asText()) {
             case "activemq" -> fromActiveMQ();
             case "rabbitmq" -> fromRabbitMQ();
@@ -81,39 +88,38 @@ public class Routes extends RouteBuilder {
     void fromActiveMQ() {
         String[] login = url(source).getUserInfo().split(":");
         var factory = new ActiveMQConnectionFactory(login[0], login[1], source.get("openwire").asText());
-        factory.getPrefetchPolicy().setQueuePrefetch(2 * BATCH);
-        factory.setCopyMessageOnSend(false);
+        factory.getPrefetchPolicy().setQueuePrefetch(2 * batch);
         var jms = JmsComponent.jmsComponentClientAcknowledge(factory);
         jms.setConsumerType(ConsumerType.Custom);
         jms.setMessageListenerContainerFactory(endpoint -> new Container());
         getContext().addComponent("jms", jms);
         // A batch belongs to one session, and is written on its thread, so the acknowledgement covers nothing else.
         write(from("jms:" + name(source) + "?cacheLevelName=CACHE_CONSUMER&receiveTimeout=100&disableReplyTo=true"
-                + "&concurrentConsumers=" + CONSUMERS)
+                + "&concurrentConsumers=" + consumers)
                 .process(e -> e.setProperty("session", Thread.currentThread().getName()))
                 .process(e -> e.setProperty("jms", e.getIn(JmsMessage.class).getJmsMessage()))
                 .aggregate(exchangeProperty("session"), new GroupedExchangeAggregationStrategy())
-                .completionSize(BATCH).completionPredicate(e -> RAN_DRY.get()))
+                .completionSize(batch).completionPredicate(e -> RAN_DRY.get()))
                 .process(e -> last(e).getProperty("jms", jakarta.jms.Message.class).acknowledge());
     }
 
     void fromRabbitMQ() {
         getContext().getComponent("spring-rabbitmq", SpringRabbitMQComponent.class).setConnectionFactory(rabbit(source));
-        // One writer, so that batches are acknowledged in order; it works while the next batch is read.
+        // One writer, so that batches are acknowledged in order; it works while the next ones are read.
         var writer = Executors.newSingleThreadExecutor();
         opened.add(writer::shutdown);
         write(from("spring-rabbitmq:default?queues=" + name(source) + "&autoDeclare=false&acknowledgeMode=MANUAL"
-                + "&disableReplyTo=true&prefetchCount=" + 4 * BATCH + "&concurrentConsumers=" + CONSUMERS)
+                + "&disableReplyTo=true&prefetchCount=" + 4 * batch + "&concurrentConsumers=" + consumers)
                 .process(e -> e.setProperty("channel", channel(e).getChannelNumber()))
                 .aggregate(exchangeProperty("channel"), new GroupedExchangeAggregationStrategy())
-                .completionSize(BATCH).completionTimeout(20).completionTimeoutCheckerInterval(10).executorService(writer))
+                .completionSize(batch).completionTimeout(20).completionTimeoutCheckerInterval(10).executorService(writer))
                 .process(e -> channel(last(e)).basicAck(
                         last(e).getIn().getHeader(SpringRabbitMQConstants.DELIVERY_TAG, Long.class), true));
     }
 
     void fromKafka() {
         write(from(kafka(source) + "&groupId=queue-bridge." + name(source) + "&autoOffsetReset=earliest&batching=true"
-                + "&maxPollRecords=" + BATCH + "&pollTimeoutMs=20&consumersCount=" + CONSUMERS
+                + "&maxPollRecords=" + batch + "&pollTimeoutMs=20&consumersCount=" + consumers
                 + "&autoCommitEnable=false&allowManualCommit=true"
                 + "&keyDeserializer=org.apache.kafka.common.serialization.StringDeserializer"
                 + "&valueDeserializer=org.apache.kafka.common.serialization.ByteArrayDeserializer"
@@ -134,7 +140,7 @@ public class Routes extends RouteBuilder {
             case "postgres" -> toPostgres(route);
             case "rabbitmq" -> toRabbitMQ(route);
             default -> route.to(kafka(destination) + "&batchWithIndividualHeaders=true&requestRequiredAcks=all"
-                    + "&producerBatchSize=" + Integer.getInteger("kb", 262144) + "&lingerMs=" + Integer.getInteger("linger", 2) + "&recordMetadata=false&sendBufferBytes=-1"
+                    + "&producerBatchSize=262144&lingerMs=2&recordMetadata=false&sendBufferBytes=-1"
                     + "&valueSerializer=org.apache.kafka.common.serialization.ByteArraySerializer");
         };
     }
@@ -142,15 +148,16 @@ public class Routes extends RouteBuilder {
     ProcessorDefinition<?> toPostgres(ProcessorDefinition<?> route) {
         var url = url(destination);
         var pool = new HikariDataSource();
-        pool.setJdbcUrl("jdbc:postgresql://" + url.getHost() + ":" + url.getPort() + url.getPath() + "?reWriteBatchedInserts=true");
+        pool.setJdbcUrl("jdbc:postgresql://" + url.getHost() + ":" + url.getPort() + url.getPath());
+        pool.addDataSourceProperty("reWriteBatchedInserts", "true");
         pool.setUsername(url.getUserInfo().split(":")[0]);
         pool.setPassword(url.getUserInfo().split(":")[1]);
-        pool.setMaximumPoolSize(CONSUMERS);
+        pool.setMaximumPoolSize(consumers);
         opened.add(pool);
         getContext().getRegistry().bind("pool", pool);
         return route.process(e -> {
             var rows = new ArrayList<List<Object>>();
-            for (var one : batch(e)) rows.add(List.of(JSON.writeValueAsString(headers(one)), one.getIn().getBody(byte[].class)));
+            for (var one : batch(e)) rows.add(List.of(JSON.writeValueAsString(headers(one)), body(one)));
             e.getIn().setBody(rows);
         }).to("sql:INSERT INTO copies (parameters, body) VALUES (#, #)?batch=true&dataSource=#pool");
     }
@@ -164,8 +171,7 @@ public class Routes extends RouteBuilder {
             for (var one : batch(e)) {
                 var properties = new MessageProperties();
                 properties.setHeaders(headers(one));
-                channel.send("", name(destination),
-                        new org.springframework.amqp.core.Message(one.getIn().getBody(byte[].class), properties));
+                channel.send("", name(destination), new org.springframework.amqp.core.Message(body(one), properties));
             }
             channel.waitForConfirmsOrDie(60_000);
             return null;
@@ -185,6 +191,10 @@ public class Routes extends RouteBuilder {
             else if (value instanceof String || value instanceof Number || value instanceof Boolean) headers.put(name, value);
         });
         return headers;
+    }
+
+    static byte[] body(Exchange exchange) {
+        return exchange.getIn().getBody(byte[].class);
     }
 
     static List<Exchange> batch(Exchange exchange) {

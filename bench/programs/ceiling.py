@@ -5,7 +5,6 @@ once its messages are durable, and runs in a second thread so that reading and w
 """
 
 import json
-import os
 import struct
 import sys
 import threading
@@ -18,7 +17,7 @@ import psycopg
 from bench.bare import Amqp, Stomp
 from bench.programs.tasks import record
 
-PREFETCH = int(os.environ.get("T_PREFETCH", 4000))
+SOURCE, DESTINATION, PREFETCH = map(json.loads, sys.argv[1:])
 
 
 def from_activemq(end):
@@ -39,23 +38,25 @@ def from_kafka(end):
     settings = {"group.id": f"queue-bridge.{end['name']}", "enable.auto.commit": False, "fetch.queue.backoff.ms": 5}
     client = confluent_kafka.Consumer(_kafka(end) | settings | {"auto.offset.reset": "earliest"})
     client.subscribe([end["name"]])
-    positions = {}
+    positions, written = {}, []
     while True:
-        if records := client.consume(2000, 0.005):
+        while written:  # here, because a commit from another thread waits for ever behind the polling
+            client.commit(offsets=written.pop(0))
+        if records := client.consume(PREFETCH // 4, 0.005):
             positions |= {record.partition(): record for record in records}
             offsets = [confluent_kafka.TopicPartition(end["name"], at, r.offset() + 1) for at, r in positions.items()]
             # The key stands in for the headers, which cannot be had undecoded.
-            yield [(record.key(), record.value()) for record in records], partial(client.commit, offsets=offsets)
+            yield [(record.key(), record.value()) for record in records], partial(written.append, offsets)
 
 
 def from_postgres(end):
     reader, writer = (psycopg.connect(end["url"], autocommit=True) for _ in range(2))
     lease = """
         UPDATE jobs SET leased = true WHERE id = ANY (ARRAY(
-            SELECT id FROM jobs WHERE id > %s AND NOT leased ORDER BY id LIMIT 1000 FOR UPDATE SKIP LOCKED
+            SELECT id FROM jobs WHERE id > %s AND NOT leased ORDER BY id LIMIT %s FOR UPDATE SKIP LOCKED
         )) RETURNING id, body"""
     last = 0
-    while rows := reader.execute(lease, [last], binary=True).fetchall():
+    while rows := reader.execute(lease, [last, PREFETCH // 4], binary=True).fetchall():
         last = max(rows)[0]
         yield rows, partial(writer.execute, "DELETE FROM jobs WHERE id <= %s", [last])
     threading.Event().wait()
@@ -90,7 +91,7 @@ def to_kafka(end):
     settings = {
         "enable.idempotence": True,
         "delivery.report.only.error": True,
-        "on_delivery": lambda error, _: print(error),
+        "on_delivery": lambda error, _: print(error, flush=True),
     }
     client = confluent_kafka.Producer(_kafka(end) | settings)
     client.list_topics(end["name"])
@@ -129,7 +130,6 @@ def drain(batches, write):
         acknowledge()
 
 
-SOURCE, DESTINATION = map(json.loads, sys.argv[1:])
 batches = Queue(2 if SOURCE["kind"] in ("kafka", "postgres") else 0)
 threading.Thread(target=drain, args=(batches, globals()[f"to_{DESTINATION['kind']}"](DESTINATION)), daemon=True).start()
 for batch in globals()[f"from_{SOURCE['kind']}"](SOURCE):
