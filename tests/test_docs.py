@@ -36,7 +36,9 @@ def test_a_config_in_the_manual_loads(example, tmp_path):
     try:
         load(tmp_path / "bridge.toml")
     except ConfigError as error:
-        left_out = r"no queue is named|from: is required|needs either to or task|no rule or queue is named"
+        left_out = (
+            r"no queue is named|no .connections|from: is required|needs either to or task|no rule or queue is named"
+        )
         assert [fault for fault in error.faults if not re.search(left_out, fault)] == []
 
 

@@ -123,7 +123,7 @@ class Worker:
         """Secures in the store, untried, those that are not safe to run from the broker. Returns the rest."""
         diverted = [d for d in deliveries if (self.detour or d.at_risk) and not d.error]
         self.detour = max(0, self.detour - len(deliveries))
-        if not (diverted and self.settlement.in_store(self.plan.parking.adopt, diverted)):
+        if not (diverted and self.settlement.in_store(self.plan.parking.adopt, diverted, self.plan.keep)):
             return deliveries
         self.window.secure(diverted)
         gone = set(diverted)

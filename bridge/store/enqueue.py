@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from bridge.contracts import Delivery
 from bridge.store import rows
 from bridge.store.database import Database
 from bridge.store.schema import CLOCK, messages, now, receipts
@@ -47,6 +48,11 @@ def _scope(destination: str) -> int:
 def receipt_key(destination: str, key: bytes) -> bytes:
     """`Delivery.key`, made particular to one destination."""
     return (int.from_bytes(key) ^ _scope(destination)).to_bytes(16)
+
+
+def receipt_keys(destination: str, deliveries: Iterable[Delivery]) -> list[bytes | None]:
+    """None for a delivery with no identity: its redelivery could not be recognised."""
+    return [None if each.identity is None else receipt_key(destination, each.key) for each in deliveries]
 
 
 def first_times(connection: sa.Connection, keys: Sequence[bytes | None], keep: float) -> list[bool]:

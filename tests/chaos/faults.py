@@ -52,10 +52,18 @@ def small_disk(rig):
         raise Missing(f"cannot mount a tmpfs: {' '.join(str(error).split())}") from None
     rig.stack.callback(Will("umount", "--lazy", disk).execute)
     database = rig.urls["postgres"].rpartition("/")[2]
-    with type(rig.clients["postgres"])(postgres.url).connect() as connection:
-        connection.autocommit = True
-        connection.execute(f"CREATE TABLESPACE {rig.prefix} LOCATION '{disk}'")
-        connection.execute(f"ALTER DATABASE {database} SET TABLESPACE {rig.prefix}")
+
+    def administer(*statements):
+        with type(rig.clients["postgres"])(postgres.url).connect() as connection:
+            connection.autocommit = True
+            for statement in statements:
+                connection.execute(statement)
+
+    administer(
+        f"CREATE TABLESPACE {rig.prefix} LOCATION '{disk}'", f"ALTER DATABASE {database} SET TABLESPACE {rig.prefix}"
+    )
+    # Before the disk goes, or the server would go on trying to write this database's pages.
+    rig.stack.callback(administer, f"DROP DATABASE {database} WITH (FORCE)", f"DROP TABLESPACE {rig.prefix}")
     return disk
 
 

@@ -52,7 +52,7 @@ class RowDestination(Pool):
     def write(self, batch: list[Delivery]) -> list[bool]:
         """Tells for each delivery whether it was new here."""
         encoded = [self.encode(delivery.message) for delivery in batch]
-        keys = [None if d.identity is None else enqueue.receipt_key(self.queue, d.key) for d in batch]
+        keys = enqueue.receipt_keys(self.queue, batch)
         with self.database.transaction() as connection:
             new = enqueue.first_times(connection, keys, self.keep)
             self._check_resends(connection, batch, keys)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 from math import inf
 from typing import Any
 
@@ -136,25 +137,25 @@ class RowSource(Source):
 
     def park(self, failed: Sequence[tuple[Delivery, Verdict]], keep: float) -> None:
         """Stores another source's failed messages here: each once, however often that source delivers it."""
-        keys = [d.identity and enqueue.receipt_key(f"parked {self.queue}", d.key) for d, _ in failed]
-        parked = [
-            (
-                rows.encode(self.queue, d.taken.replace(hops=d.taken.hops - 1)),
-                verdict.columns(d.key, past_of(d).history),
-            )
-            for d, verdict in failed
-        ]
+        parked = [(self._encode(d), verdict.columns(d.key, past_of(d).history)) for d, verdict in failed]
         with self.database.transaction() as connection:
-            new = enqueue.first_times(connection, [key or None for key in keys], keep)
-            enqueue.add_failed(connection, (row for row, is_new in zip(parked, new, strict=True) if is_new))
+            new = self._first_times(connection, [delivery for delivery, _ in failed], keep)
+            enqueue.add_failed(connection, compress(parked, new))
         self._expect(failed)
 
-    def adopt(self, deliveries: Sequence[Delivery]) -> None:
-        """Stores another source's messages here untried, so that they run under a claim."""
-        encoded = [(*rows.encode(self.queue, d.taken.replace(hops=d.taken.hops - 1)), d.key) for d in deliveries]
+    def adopt(self, deliveries: Sequence[Delivery], keep: float) -> None:
+        """As `park`, but untried, so that they run under a claim."""
+        encoded = [(*self._encode(delivery), delivery.key) for delivery in deliveries]
         with self.database.transaction() as connection:
-            enqueue.add(self.database, connection, encoded, "fingerprint")
+            new = self._first_times(connection, deliveries, keep)
+            enqueue.add(self.database, connection, list(compress(encoded, new)), "fingerprint")
         self._hinted = True
+
+    def _encode(self, delivery: Delivery) -> tuple[Any, ...]:
+        return rows.encode(self.queue, delivery.taken.replace(hops=delivery.taken.hops - 1))  # it has not passed yet
+
+    def _first_times(self, connection: Any, deliveries: Sequence[Delivery], keep: float) -> list[bool]:
+        return enqueue.first_times(connection, enqueue.receipt_keys(f"parked {self.queue}", deliveries), keep)
 
     def _expect(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
         waits = {verdict.wait for _, verdict in failed}
