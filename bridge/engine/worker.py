@@ -16,6 +16,7 @@ from bridge.engine.share import Share
 from bridge.engine.window import Window
 
 BATCH = WINDOW // 4  # so that one batch is read while others are being confirmed
+GATHER = 0.05
 PROBE_BATCH = 16
 SURVEY_EVERY = 5.0
 
@@ -39,7 +40,7 @@ class Worker:
         self.done_at_survey = 0  # the rule's count when its sources last told their backlogs
         self._stop_at: float | None = None
         self._ticket = self._turns = 0
-        self._survey_at = self._probe_at = 0.0
+        self._survey_at = self._probe_at = self._gather_until = 0.0
         self._subscribed = plan.timer is None
 
     def wake(self) -> None:
@@ -74,6 +75,8 @@ class Worker:
     def _turn(self) -> bool:
         """Outcomes in, acknowledgements out, then more messages from the sources to the destination."""
         busy = self.settlement.collect()
+        if self._is_early():
+            return busy
         busy |= self.settlement.settle()
         if not self._may_work() or not self.outlet.ready(in_flight=bool(self.window.in_flight)):
             self._hold()
@@ -86,6 +89,14 @@ class Worker:
                 self._idle()
         self._survey()
         return busy
+
+    def _is_early(self) -> bool:
+        """While the destination has plenty to go on with, outcomes gather for a moment and share their round trips."""
+        now, consumers = time.monotonic(), self.plan.rule.settings.consumers
+        if now < self._gather_until and len(self.window.in_flight) > consumers + self._capacity() * 3 // 4:
+            return True
+        self._gather_until = now + GATHER
+        return False
 
     def _take(self, count: int) -> bool:
         window, capacity, took = self.window, self._capacity(), False
@@ -232,8 +243,8 @@ class Worker:
             times.append(max(0.001, plan.throttle.next_at - now))
         if plan.timer:
             times.append(0.1 if plan.timer.is_open() else plan.timer.due - time.time())
-        if self.asked_at > self.drained_at:
-            times.append(0.05)
+        if self.asked_at > self.drained_at or self.window.secured or self.window.failed:
+            times.append(GATHER)
         return min([1.0, plan.rule.settings.loop_delay, *(seconds for seconds in times if seconds > 0)])
 
     def _finish(self) -> None:

@@ -50,16 +50,15 @@ def receipt_key(destination: str, key: bytes) -> bytes:
     return (int.from_bytes(key) ^ _scope(destination)).to_bytes(16)
 
 
-def receipt_keys(destination: str, deliveries: Iterable[Delivery]) -> list[bytes | None]:
+def receipt_of(destination: str, delivery: Delivery) -> bytes | None:
     """None for a delivery with no identity: its redelivery could not be recognised."""
-    return [None if each.identity is None else receipt_key(destination, each.key) for each in deliveries]
+    return None if delivery.identity is None else receipt_key(destination, delivery.key)
 
 
 def first_times(connection: sa.Connection, keys: Sequence[bytes | None], keep: float) -> list[bool]:
     """Writes receipts in the caller's transaction, and tells for each key whether it is new. None always is."""
-    wanted = b"".join(
-        sorted(filter(None, keys))
-    )  # sorted, so that two instances with the same messages cannot deadlock
+    # Sorted, so that two instances with the same messages cannot deadlock.
+    wanted = b"".join(sorted(filter(None, keys)))
     if not wanted:
         return [True] * len(keys)
     arguments = {"keys": wanted, "size": len(wanted), "keep": int(keep * 1000)}

@@ -1,7 +1,8 @@
 """Writes rows, each batch with its receipts in one transaction."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -24,6 +25,7 @@ class RowDestination(Pool):
         self.database = database
         self.queue = queue
         self.keep = keep
+        self._encoded: dict[Delivery, Any] = {}
 
     def open(self, report: Report) -> None:
         with self.database.connect():
@@ -31,6 +33,23 @@ class RowDestination(Pool):
 
     def window(self) -> int:
         return WINDOW
+
+    def submit(self, deliveries: Sequence[Delivery]) -> None:
+        """Encodes on the caller's thread, while the database works on the batch before."""
+        with suppress(Reject, ValueError, RecursionError):  # `deliver` meets it again, and finds whose it is
+            self._encoded.update({delivery: self._prepare(delivery) for delivery in deliveries})
+        super().submit(deliveries)
+
+    def _prepare(self, delivery: Delivery) -> tuple[Any, bytes | None]:
+        return self.encode(delivery.message), enqueue.receipt_of(self.queue, delivery)
+
+    def recall(self) -> None:
+        self._encoded.clear()
+        super().recall()
+
+    def close(self) -> None:
+        self._encoded.clear()
+        super().close()
 
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         try:
@@ -51,8 +70,7 @@ class RowDestination(Pool):
 
     def write(self, batch: list[Delivery]) -> list[bool]:
         """Tells for each delivery whether it was new here."""
-        encoded = [self.encode(delivery.message) for delivery in batch]
-        keys = enqueue.receipt_keys(self.queue, batch)
+        encoded, keys = zip(*[self._encoded.pop(each, None) or self._prepare(each) for each in batch], strict=True)
         with self.database.transaction() as connection:
             new = enqueue.first_times(connection, keys, self.keep)
             self._check_resends(connection, batch, keys)
@@ -60,7 +78,7 @@ class RowDestination(Pool):
         self.database.signals.send(queues)
         return new
 
-    def _check_resends(self, connection: Any, batch: list[Delivery], keys: list[bytes | None]) -> None:
+    def _check_resends(self, connection: Any, batch: list[Delivery], keys: Sequence[bytes | None]) -> None:
         keyed = [(key, d.content) for d, key in zip(batch, keys, strict=True) if key and d.content]
         first = enqueue.note_contents(connection, dict(reversed(keyed))) if keyed else {}
         if any(first[key] != content for key, content in keyed):

@@ -155,7 +155,8 @@ class RowSource(Source):
         return rows.encode(self.queue, delivery.taken.replace(hops=delivery.taken.hops - 1))  # it has not passed yet
 
     def _first_times(self, connection: Any, deliveries: Sequence[Delivery], keep: float) -> list[bool]:
-        return enqueue.first_times(connection, enqueue.receipt_keys(f"parked {self.queue}", deliveries), keep)
+        keys = [enqueue.receipt_of(f"parked {self.queue}", delivery) for delivery in deliveries]
+        return enqueue.first_times(connection, keys, keep)
 
     def _expect(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
         waits = {verdict.wait for _, verdict in failed}
