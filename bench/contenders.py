@@ -78,10 +78,7 @@ def plain_loop(lab, source, destination):
 class Camel:
     """One JVM for all the routes of its scope, started with the first."""
 
-    FAST = ("-XX:+UseParallelGC", "-Xms1g", "-Xmx1g")
-    SMALL = ("-XX:+UseSerialGC", "-Xmx96m", "-XX:TieredStopAtLevel=1")
-
-    def __init__(self, lab, flags=FAST):
+    def __init__(self, lab, *flags):
         self.process, self.flags = None, flags
         self.output = lab.folder() / "camel"
         lab.defer(lambda: self.process and (self.process.kill(), self.process.communicate()))

@@ -228,7 +228,7 @@ class SQLite(Postgres):
 class Task:
     """A function of programs/tasks.py. Each notes its messages in a journal."""
 
-    title = "a Python task that does nothing"
+    title = "a Python task"
 
     def __init__(self, lab, function="note"):
         self.journal = lab.folder() / "journal"
@@ -281,7 +281,7 @@ def between(source, destination):
 
 def warm(lab, broker):
     """A broker on the JVM is slow at first, which would count against whoever comes first."""
-    load = Load(lab.size(20_000))
+    load = Load(lab.size(60_000))
     with lab.scope():
         if broker == "kafka":
             (topic := Kafka(lab)).fill(load)

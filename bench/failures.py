@@ -30,7 +30,7 @@ UNHINDERED = [
 
 def beside(columns, lab):
     """The seeded table serves every round, and so does the empty one."""
-    tables, load = {"without": Postgres(lab), "with": Postgres(lab)}, Load(lab.size(20_000, least=5000))
+    tables, load = {"without": Postgres(lab), "with": Postgres(lab)}, Load(lab.size(50_000))
     tables["with"].seed(lab.size(1_000_000), **columns)
     for label, table in take_turns(lab, tables):
         with lab.scope():
@@ -53,7 +53,7 @@ for kind, title in ("retries", "waiting retries"), ("dead", "dead letters"):
 
 @row("failing", "PostgreSQL to a task that fails", "postgres", [at_least("1 in 100 fails", 0.7, "none fails")])
 def failing(lab):
-    load = Load(lab.size(20_000, least=5000))
+    load = Load(lab.size(50_000))
     for label, function in take_turns(lab, {"none fails": "note", "1 in 100 fails": "fail_some"}):
         ends = between(Postgres, partial(Task, function=function))
         run = drain(lab, us(), ends, load, left=0 if function == "note" else len(range(0, load.count, 100)))

@@ -56,7 +56,7 @@ def _bound(label, limit, of, word, holds):
         if label not in medians or (of and of not in medians):
             return wanted, None, None
         value = medians[label] / medians[of] if of else medians[label]
-        return wanted, f"{value:,.2f}" + (" ×" if of else ""), holds(value)
+        return wanted, f"{value:.2f} ×" if of else f"{value:.3g}", holds(value)
 
     return judge
 

@@ -47,9 +47,7 @@ def instances(lab):
         yield Figure("burst of 64, time (ideal 100)", took * 1000, "ms")
 
 
-@row(
-    "cpu-bound", "A task that computes for some milliseconds", "postgres", [at_least("2 consumers", 1.7, "1 consumer")]
-)
+@row("cpu-bound", "A Python task that computes", "postgres", [at_least("2 consumers", 1.7, "1 consumer")])
 def cpu_bound(lab):
     contenders = {"1 consumer": us(), "2 consumers": us("consumers = 2")}
     yield from race(lab, contenders, between(Postgres, partial(Task, function="compute")), Load(lab.size(500, 200)))
@@ -88,9 +86,9 @@ STUCK = "keyed, behind a stuck group of 100,000"
 def modes(lab):
     keyed = partial(InOrder, groups=10_000)
     cases = {
-        "shared": ("shared", grouped, Task, 20_000),
-        "keyed": ("keyed", grouped, keyed, 20_000),
-        STUCK: ("keyed", partial(grouped, stuck=lab.size(100_000)), keyed, 20_000),
+        "shared": ("shared", grouped, Task, 40_000),
+        "keyed": ("keyed", grouped, keyed, 40_000),
+        STUCK: ("keyed", partial(grouped, stuck=lab.size(100_000)), keyed, 40_000),
         "failover": ("failover", grouped, partial(InOrder, groups=1), 5000),
     }
     for label, (mode, source, task, count) in take_turns(lab, cases):

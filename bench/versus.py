@@ -13,25 +13,26 @@ from bench.rows import CEILING, US, Figure, at_least, at_most, beats, row
 from tests.brokers import Missing
 
 CAMEL, SHOVEL, MQ_BRIDGE, PGQUEUER, LOOP = "Camel", "Shovel", "mq-bridge", "pgqueuer", "plain stomp.py loop"
+WARM = 150_000  # messages until the JVM has compiled a route; before that Camel takes twice the CPU or more
 PROGRAMS = {SHOVEL: shovel, MQ_BRIDGE: mq_bridge, PGQUEUER: pgqueuer, LOOP: plain_loop, CEILING: ceiling}
 # Each peer runs with the first of its settings; --tune races them all. A key may name the source too.
 SETTINGS = {
-    CAMEL: [(1000, 2), (1000, 1), (250, 4), (4000, 2)],  # batch, consumers
+    CAMEL: [(2000, 2), (2000, 1), (500, 4), (4000, 2)],  # batch, consumers
     (CAMEL, Kafka): [(4000, 2), (4000, 1), (1000, 2), (4000, 4)],
-    MQ_BRIDGE: [(256, 1), (256, 2), (128, 4), (512, 2), (2000, 2)],  # batch, concurrency
+    MQ_BRIDGE: [(256, 2), (256, 1), (128, 4), (512, 2), (2000, 2)],  # batch, concurrency
     (MQ_BRIDGE, Kafka): [(5000, 4), (512, 2), (2000, 4), (10_000, 4)],
-    SHOVEL: [(2, 2000), (1, 2000), (1, 500), (1, 10_000), (4, 1000)],  # shovels, prefetch
-    PGQUEUER: [(500,), (100,), (250,), (1000,), (2000,)],  # batch
+    SHOVEL: [(1, 10_000), (1, 2000), (1, 500), (2, 2000), (4, 1000)],  # shovels, prefetch
+    PGQUEUER: [(250,), (50,), (100,), (500,), (1000,)],  # batch
     CEILING: [(8000,), (2000,), (20_000,)],  # prefetch; a batch is a quarter of it
     LOOP: [()],
 }
 
 
-def field(lab, source, *peers, flags=Camel.FAST, tune=False):
+def field(lab, source, *peers, tune=False):
     """The contenders by label."""
     contenders = {US: us()}
     for peer in () if lab.options.only_us else peers:
-        program = Camel(lab, flags) if peer == CAMEL else PROGRAMS[peer]
+        program = Camel(lab, "-XX:+UseParallelGC", "-Xms1g", "-Xmx1g") if peer == CAMEL else PROGRAMS[peer]
         for at, settings in enumerate(SETTINGS.get((peer, source), SETTINGS[peer])[: None if tune else 1]):
             contenders[f"{peer} {settings}" if at else peer] = partial(program, *settings)
     return contenders
@@ -46,8 +47,8 @@ def versus(name, source, destination, count, peers, *targets):
         ends, load = between(source, destination), Load(lab.size(count))
         if CAMEL in contenders:
             with suppress(Missing):
-                drain(lab, contenders[CAMEL], ends, Load(2 * load.count))  # not counted: it warms the JVM
-        yield from race(lab, contenders, ends, load, {LOOP: Load(load.count // 20)})
+                drain(lab, contenders[CAMEL], ends, Load(max(2 * load.count, lab.size(WARM))))  # not counted
+        yield from race(lab, contenders, ends, load, {LOOP: Load(load.count // 10)})
 
 
 AHEAD = (CAMEL, MQ_BRIDGE), beats(1, CAMEL, MQ_BRIDGE), beats(2, CAMEL, MQ_BRIDGE)
@@ -64,16 +65,19 @@ versus("amq-kafka", ActiveMQ, Kafka, 30_000, [CAMEL], beats(2, CAMEL))
 versus("amq-pg", ActiveMQ, Postgres, 30_000, [CAMEL, LOOP], beats(2, CAMEL), *OVER_LOOP)
 
 
+FLAGS = {CAMEL: (), "Camel on a small JVM": ("-XX:+UseSerialGC", "-Xmx96m", "-XX:TieredStopAtLevel=1")}
+
+
 @row(
     "footprint",
     "Memory while copying ActiveMQ to PostgreSQL, and time from start to first message",
     "activemq postgres",
-    [at_most(f"{US}, {what}", 0.5, f"{CAMEL}, {what}") for what in ("memory", "start")],
+    [at_most(f"{US}, {what}", 0.5, f"{peer}, {what}") for peer in FLAGS for what in ("memory", "start")],
 )
 def footprint(lab):
-    for label, _ in take_turns(lab, field(lab, ActiveMQ, CAMEL)):
+    for label, flags in take_turns(lab, {US: None} | ({} if lab.options.only_us else FLAGS)):
         with lab.scope():
-            contender = field(lab, ActiveMQ, CAMEL, flags=Camel.SMALL)[label]  # a new JVM each time
+            contender = us() if label == US else partial(Camel(lab, *flags), 500, 2)
             try:
                 run = drain(lab, contender, between(ActiveMQ, Postgres), Load(lab.size(10_000, least=5000)))
             except Missing as reason:
@@ -123,7 +127,7 @@ class Lane:
             table, self.end = self.end, Task(lab)
             copy = f"[rules.copy]\nfrom = {self.source.toml}\nto = {table.toml}"
             self.running = start(site_for(lab, table, self.end, more=copy))
-        self.sent = lab.size(10_000)
+        self.sent = lab.size(20_000)
         self.source.fill(Load(self.sent))
         wait_for(self.end, self.sent, self.running.log)
 

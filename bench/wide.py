@@ -70,7 +70,7 @@ class Topic(Postgres):
         load.check(self.client.execute(self.query.replace("=", "<>"), binary=True), self.decode)
 
 
-USUAL = Load(10_000)
+USUAL = Load(15_000)
 FOR_EACH = f"for_each = {json.dumps([str(i) for i in range(100)])}"
 STEPS = """steps = [
     { set = { order = "{body.n}" } },

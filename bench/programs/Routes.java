@@ -1,7 +1,7 @@
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
 import com.rabbitmq.client.Channel;
-import com.zaxxer.hikari.HikariDataSource;
+import com.zaxxer.hikari.*;
 import jakarta.jms.JMSException;
 import jakarta.jms.MessageConsumer;
 import jakarta.jms.Session;
@@ -147,12 +147,13 @@ public class Routes extends RouteBuilder {
 
     ProcessorDefinition<?> toPostgres(ProcessorDefinition<?> route) {
         var url = url(destination);
-        var pool = new HikariDataSource();
-        pool.setJdbcUrl("jdbc:postgresql://" + url.getHost() + ":" + url.getPort() + url.getPath());
-        pool.addDataSourceProperty("reWriteBatchedInserts", "true");
-        pool.setUsername(url.getUserInfo().split(":")[0]);
-        pool.setPassword(url.getUserInfo().split(":")[1]);
-        pool.setMaximumPoolSize(consumers);
+        var config = new HikariConfig();
+        config.setJdbcUrl("jdbc:postgresql://" + url.getHost() + ":" + url.getPort() + url.getPath());
+        config.addDataSourceProperty("reWriteBatchedInserts", "true");
+        config.setUsername(url.getUserInfo().split(":")[0]);
+        config.setPassword(url.getUserInfo().split(":")[1]);
+        config.setMaximumPoolSize(consumers);
+        var pool = new HikariDataSource(config);
         opened.add(pool);
         getContext().getRegistry().bind("pool", pool);
         return route.process(e -> {

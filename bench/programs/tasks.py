@@ -1,4 +1,4 @@
-"""The tasks. Noting a message costs about two microseconds, and lets the benchmark count and check."""
+"""The tasks. Noting a message, in one write, lets the benchmark count and check."""
 
 import functools
 import os
