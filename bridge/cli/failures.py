@@ -51,6 +51,9 @@ def selecting(state: "State", *, changes: bool = False) -> Callable[[Callable[..
             from bridge.operations import rows
 
             terms = {name: options.pop(name) for name in ("ids", "rules", "queues", "error", "since", "limit")}
+            for name in ("error", "since"):
+                if changes and terms[name] == "":  # an unset shell variable must not widen the choice
+                    raise click.BadParameter("is empty", param_hint=f"--{name}")
             if changes and not everything and not any(terms.values()):
                 raise click.UsageError("choose by ID, --rule, --queue, --error, --since or --limit, or give --all")
             context = open_bridge().context
@@ -110,6 +113,8 @@ def list_(context: "Context", selection: "Selection", as_json: bool) -> None:
 
 def show(context: "Context", selection: "Selection", as_json: bool) -> None:
     """Show them in full: the message, each try, and the traceback or response."""
+    from dataclasses import replace
+
     from bridge.operations import rows
 
     shown = False
@@ -125,6 +130,9 @@ def show(context: "Context", selection: "Selection", as_json: bool) -> None:
         )
         for line in ["", *(item.detail or "").splitlines()]:
             say(line)
+    for wanted in selection.ids:
+        if not any(rows.find(context.store, replace(selection, ids=[wanted], limit=1), body_bytes=0)):
+            raise rows.NotFound(f"no {NOUNS[selection.state]} has the id {wanted!r}")
     if not shown:
         raise rows.NotFound(f"no such {NOUNS[selection.state]}")
 

@@ -9,6 +9,7 @@ import click
 
 from bridge.cli.options import F, completer, config_loader, config_options, json_option, open_bridge
 from bridge.cli.output import complain, plural, print_json, say
+from bridge.contracts import BridgeError
 from bridge.message import MAX_BODY, Message, to_json
 
 if TYPE_CHECKING:
@@ -86,7 +87,10 @@ def post(
     messages = _checked_first(jsonl) if jsonl else iter([Message()])
     if fields or parameters:
         messages = (message.replace(parameters=message.parameters | parameters, **fields) for message in messages)
-    say(f"posted {plural(bridge.post_many(queue, messages), 'message')} to {queue}")
+    try:
+        say(f"posted {plural(bridge.post_many(queue, messages), 'message')} to {queue}")
+    except KeyboardInterrupt as interrupt:
+        raise BridgeError(": ".join(["interrupted", *getattr(interrupt, "__notes__", ())])) from None
 
 
 def _checked_first(file: IO[bytes]) -> Iterator[Message]:

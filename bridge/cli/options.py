@@ -1,5 +1,6 @@
 """What all commands share: finding the config, and turning faults into exit statuses."""
 
+import errno
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,12 @@ class Group(click.Group):
             for line in str(error).split("\n"):
                 complain(f"{'<3>' * goes_to_journal()}error: {line}")
             context.exit(2 if isinstance(error, ConfigError | ValueError) else 1)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            complain(f"error: cannot write the output or a temporary file: {error.strerror}")
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush fails again
+            context.exit(1)
 
 
 def _remember(context: click.Context, option: click.Parameter, value: Any) -> None:

@@ -18,9 +18,15 @@ from bridge.cli.output import ago, complain, local, print_json, print_table, say
 def status(rules: Sequence[str], check: bool, as_json: bool) -> None:
     """Show the rules, instances and queues."""
     from bridge.operations.status import problems
+    from bridge.store.database import NoStore
 
-    rows = open_bridge().status(*rules)
+    bridge = open_bridge()
+    rows = bridge.status(*rules)
     print_json(rows) if as_json else print_status(rows)
+    try:
+        bridge.context.store.prepare()
+    except NoStore as error:  # with a mistyped path, the zeros would pass for empty queues
+        complain(f"note: {error}")
     if check and (found := problems(rows)):
         for problem in found:
             complain(problem)

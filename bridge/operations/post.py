@@ -48,6 +48,8 @@ def prepare(message: Message, idempotency_key: str | None = None) -> Delivery:
     if message.failure or message.attempt != 1:  # a dead letter that is posted again starts afresh
         message = message.replace(failure=None, attempt=1)
     delivery = Delivery(message, size=len(message.body or b""))
+    if idempotency_key == "":  # it would merge all messages that look alike
+        raise BadMessage("idempotency_key is empty; for no key, give None")
     if idempotency_key is not None:
         delivery.identify(f"posted {idempotency_key}")
         delivery.content = digest(message.content_type or "", message)
@@ -186,6 +188,9 @@ class Posters:
         except BridgeError as error:
             if posted or sum(count for _, count in in_flight) > 1:
                 raise PartlyPosted(posted, error) from error
+            raise
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"the first {posted:,} messages were posted; some later ones may have been")
             raise
         return posted
 

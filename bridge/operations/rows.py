@@ -143,6 +143,7 @@ def select(
     **more: Any,
 ) -> Selection:
     """`since` is a time, or a duration back from now. `more` are fields of Selection."""
+    ids, rules, queues = ([names] if isinstance(names, str) else names for names in (ids, rules, queues))
     return Selection(state, context.stored_names(queues, rules), ids, since=_millis(since) if since else None, **more)
 
 

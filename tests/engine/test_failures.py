@@ -69,6 +69,11 @@ def test_dead_letters_are_chosen_by_rule_queue_error_time_and_number(each_site):
         assert chosen(rules=["work"], error="0%") == [0, 2, 4, 6]
         assert chosen(queues=["A"], since="1h", limit=2) == [0, 1]
         assert chosen(since=datetime.now(UTC)) == []
+        assert chosen(rules="work.B") == [6, 7]
+        assert bridge.replay(ids=[]) == 0
+        row = bridge.dead()[0].row
+    assert "has the id 'typo'" in site.cli("dead", "show", row, "typo", status=1).stderr
+    site.cli("dead", "delete", "--queue", "A", "--error", "", status=2)
     summary = {(row["queue"], row["error"]): row["count"] for row in site.json("dead", "summary")}
     assert summary == {
         ("A", "order # is odd"): 3,
