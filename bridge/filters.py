@@ -147,6 +147,7 @@ class _Node(NamedTuple):
     at: int
     depth: int = 0
     literal: Any = None
+    looks_like_text: bool = False  # a name in double quotes that needs none
 
 
 def _fault(problem: str, at: int) -> ValueError:
@@ -213,6 +214,8 @@ def _junction(decisive: bool, nodes: list[_Node]) -> _Node:
 
 
 def _comparison(symbol: str, left: _Node, right: _Node) -> _Node:
+    if right.looks_like_text and left.kind == "name":  # it would be NULL, and a topic would discard every message
+        raise _fault("text takes 'single quotes'; double quotes make a name, which needs none here", right.at)
     if symbol not in _ORDERS:
         return _negated(symbol != "=", _binary(_equal, "condition", left, right))
     for node in (left, right):
@@ -319,7 +322,7 @@ class _Compiler:
                 value = message.parameters.get(name, getattr(message, name) if own else None)
             return value if type(value) in _READY else _comparable(value)
 
-        return _Node(evaluate, "name", token.start_pos)
+        return _Node(evaluate, "name", token.start_pos, looks_like_text=token.type == "QUOTED" and name.isidentifier())
 
 
 @cache

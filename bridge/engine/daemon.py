@@ -68,7 +68,7 @@ class Daemon:
         self._store_at = _location(self.config)
         self.databases = Databases(self.config)
         self.heartbeat = Heartbeat(self.databases.lease(self.config.store.url, self.name))
-        self.upkeep = Upkeep(self.config, self.databases.store)
+        self.upkeep = Upkeep(self.config, self.databases)
         self.drain = Drain(self.upkeep, self.config.daemon.drain_patience) if drain else None
 
     def _choose(self, config: Config) -> list[Rule]:

@@ -32,6 +32,10 @@ class Databases:
                 self._open[url] = Database(url, create=self._create)
             return self._open[url]
 
+    def in_use(self) -> list[Database]:
+        with self._lock:
+            return list(self._open.values())
+
     def lease(self, url: Url, instance: str) -> Lease:
         if url not in self.leases:
             self.leases[url] = Lease(self.at(url), instance, self._settings.lease)

@@ -24,7 +24,8 @@ class Drain:
         self._answers = 0
 
     def _is_stuck(self, worker: Worker) -> bool:
-        fault = fault_of(worker, any_feed=True)
+        # A probe in flight may be about to end the outage, however long its task takes.
+        fault = None if worker.outlet.outage.probe else fault_of(worker, any_feed=True)
         reason = fault.reason if fault and time.time() - fault.since > self.patience else None
         if worker.closed and worker.closed[0] == "outage" and time.monotonic() - worker.moved_at > self.patience:
             reason = worker.closed[1]
@@ -49,6 +50,8 @@ class Drain:
                 for worker in workers:
                     if held := [line for feed in worker.feeds for line in feed.held]:
                         self.held[worker.plan.rule.name] = held
+                if not self.outages:  # a short run never lives to the daemon's own pruning
+                    self.upkeep.prune(receipts=True)
                 self.finished = True
                 return True
             self.upkeep.look()  # may expire messages or raise alerts, which are work again

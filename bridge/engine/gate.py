@@ -11,9 +11,10 @@ from bridge.store.lease import Lease
 class Gate:
     """The heartbeat thread sets what it learns from the store; the workers of the rule read it."""
 
-    def __init__(self, rule: Rule, lease: Lease, needs_holder: bool) -> None:
+    def __init__(self, rule: Rule, lease: Lease, needs_holder: bool, needs_store: bool = False) -> None:
         self.rule = rule
         self.needs_holder = needs_holder
+        self.uninformed = needs_store  # it may be paused; only a rule that can do without the store runs regardless
         self.paused_by: str | None = None
         self.held_under: str | None = None  # our lease's token when we became the rule's holder
         self.holder: str | None = None  # another instance's name
@@ -33,7 +34,7 @@ class Gate:
             return "stopped", f"taken by {self.holder}"
         if self.paused_by:
             return "paused", f"paused by {self.paused_by}"
-        if exclusive and not self.holds():
+        if self.uninformed or (exclusive and not self.holds()):
             if self._lease.fault:
                 return "outage", self._lease.fault
             return "standby", f"{self.holder} is active" if self.holder else "waiting for its turn"

@@ -86,7 +86,8 @@ class Heartbeat:
                 gate.held_under, gate.holder = (token, None) if ours else (None, control.holder_name)
                 seen = self._first_seen.setdefault(control.holder or "", control.holder_seen_at)
                 gate.holder_lives = not ours and seen != control.holder_seen_at
-            if before != (gate.paused_by, gate.held_under, gate.holder, gate.holder_lives):
+            if gate.uninformed or before != (gate.paused_by, gate.held_under, gate.holder, gate.holder_lives):
+                gate.uninformed = False
                 running.wake()
 
     def _publish(self, token: str, rules: Iterable[Running], *, forget: bool = False) -> None:

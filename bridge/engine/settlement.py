@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import structlog
 
-from bridge.contracts import BridgeError, Delivery, Done, Outcome, Setback, Unavailable
+from bridge.contracts import BridgeError, Delivery, Done, Down, Outcome, Setback, Unavailable
 from bridge.engine.feed import Feed
 from bridge.engine.outage import Fault
 from bridge.engine.outlet import Outlet
@@ -91,6 +91,9 @@ class Settlement:
                     outage.probe = None
             else:
                 back.append(delivery)
+        for feed, ran in self.by_feed([] if type(error) is Down else back):
+            if isinstance(feed.source, RowSource):
+                feed.did(feed.source.acquit, ran)
         self.outlet.met(back, error, blamed=not back)
         self.outlet.recall()
         return back

@@ -9,11 +9,11 @@ import structlog
 from bridge.config import Config
 from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
+from bridge.engine.databases import Databases
 from bridge.settings import span
 from bridge.store import alerts, counts, overview, sweeps
 from bridge.store.alerts import Condition
 from bridge.store.counts import Counts
-from bridge.store.database import Database
 
 PRUNE_EVERY = 60.0
 GRACE = 600.0  # receipts outlive a long stop by this much, so that its redeliveries still meet them
@@ -22,9 +22,10 @@ log = structlog.get_logger()
 
 
 class Upkeep:
-    def __init__(self, config: Config, database: Database) -> None:
+    def __init__(self, config: Config, databases: Databases) -> None:
         self.config = config
-        self.database = database
+        self.database = databases.store
+        self._databases = databases
         self._lock = threading.Lock()
         self._started = time.monotonic()
         self._census_at = self._prune_at = 0.0
@@ -92,6 +93,12 @@ class Upkeep:
             self._census_at = now + min(counts.CENSUS_LASTS / 2000, 200 * (time.monotonic() - now))
         if now > self._prune_at:
             self._prune_at = now + min(PRUNE_EVERY, store.dedupe_window / 4, store.keep_reports / 4)
-            if now - self._started > min(GRACE, store.dedupe_window):
-                sweeps.prune_receipts(self.database)
-            sweeps.prune_records(self.database, store.keep_reports, [*self.config.rules, *self.config.topics])
+            self.prune(receipts=now - self._started > min(GRACE, store.dedupe_window))
+
+    def prune(self, *, receipts: bool) -> None:
+        for database in self._databases.in_use() if receipts else ():
+            with suppress(BridgeError):
+                sweeps.prune_receipts(database)
+        config = self.config
+        with suppress(BridgeError):
+            sweeps.prune_records(self.database, config.store.keep_reports, [*config.rules, *config.topics])

@@ -207,7 +207,7 @@ class Worker:
         elif not self.closed and not self._subscribed:
             self._subscribe()
         self._take(0)
-        if not self.window.in_flight:
+        if not (self.window.in_flight or self.plan.is_intake):  # the drain is that of the worker behind an intake
             self.plan.tally.end("outage" if self.outlet.outage.is_certain else self.closed and self.closed[0])
 
     def _subscribe(self) -> None:

@@ -55,12 +55,13 @@ def left_behind(config: Config, ended: Sequence[Running], held: Mapping[str, lis
     for running in ended:
         rule, counted = running.rule, stored.get(running.rule.queue, Counts())
         closed = next((worker.closed for worker in running.workers if worker.closed), None)
-        blocked = counted.backlog if rule.settings.mode != "shared" and counted.retrying else 0
+        # Only rows that are due or retrying have an age.
+        blocked = counted.backlog if rule.settings.mode != "shared" and counted.oldest is not None and not closed else 0
         unknown = running.workers[0].plan.broker is not None or rule.dead_of
         lines = [
             counted.dead and f"{counted.dead:,} dead (see `queue-bridge dead list --rule {rule.name}`)",
             counted.retrying and f"{counted.retrying:,} retrying (see `queue-bridge retries list --rule {rule.name}`)",
-            blocked and f"{blocked:,} waiting in order behind a retry",
+            blocked and f"{blocked:,} waiting in order behind a message that is not due",
             closed
             and (counted.backlog or unknown)
             and f"{closed[1]}, with {'its' if unknown else f'a {counted.backlog:,}-message'} backlog",

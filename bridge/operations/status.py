@@ -179,10 +179,16 @@ def _rule_row(context: Context, facts: _Facts, rule: Rule) -> Row:
     figures = _figures(facts, rule.queue, outside=rule.source is not None and not config.in_store(rule.source))
     if rule.dead_of:
         figures["backlog"] += facts.counts.get(rule.dead_of, Counts()).dead
-    may_be_blocked = state == "idle" and not reason and rule.settings.mode != "shared" and figures["retrying"]
-    if may_be_blocked and (blocker := overview.first_retry(context.store, [rule.queue, staged(rule.queue)])):
-        wait = span(((blocker.due_at or 0) - facts.now) / 1000)
-        reason = f"in order behind a retry that is due in {wait}: {blocker.error}"
+    may_be_blocked = state == "idle" and not reason and rule.settings.mode != "shared" and figures["oldest_seconds"]
+    if may_be_blocked and (
+        first := overview.next_due(context.store, rule.queue) or overview.next_due(context.store, staged(rule.queue))
+    ):
+        wait = span((first.due_at - facts.now) / 1000)
+        is_retry = first.state == "retry"
+        reason = f"in order behind a {'retry' if is_retry else 'message'} that is due in {wait}"
+        reason += f": {first.error}" if is_retry else ""
+        if rule.settings.mode != "keyed" and figures["in_store"]:  # the whole rule stands still
+            state = "stalled"
     totals = facts.totals.get(rule.name, {})
     return {
         **{"kind": "rule", "name": rule.name, "state": state, "since": iso(since), "reason": reason},

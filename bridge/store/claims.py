@@ -129,6 +129,16 @@ def fail(connection: sa.Connection, token: str, failed: Sequence[tuple[int, dict
         connection.execute(_FAIL, [{"row": row, "token": token, **columns} for row, columns in failed])
 
 
+def others_at_work(connection: sa.Connection, token: str, queue: str) -> bool:
+    theirs = sa.exists().where(m.c.queue == queue, m.c.claim != token, not_dead())
+    return bool(connection.scalar(sa.select(theirs)))
+
+
+def acquit(connection: sa.Connection, token: str, row: int) -> None:
+    """It has run, and the instance lived."""
+    connection.execute(sa.update(m).where(m.c.id == row, claimed_by(sa.literal(token))).values(crashes=0))
+
+
 def has_work(connection: sa.Connection, queue: str, *, dead: bool, soon: float, ordered: bool) -> bool:
     """Is a row in work anywhere, or due within `soon` seconds? In order, a ready row may be blocked: claim to know."""
     here = m.c.queue == queue

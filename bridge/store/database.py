@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,12 @@ def create_engine(url: Url, **options: Any) -> sa.Engine:
     return sa.create_engine("postgresql+psycopg://", pool_pre_ping=True, use_native_hstore=False, **options)
 
 
+def _set_up_sqlite(connection: sqlite3.Connection, record: Any) -> None:
+    connection.execute("PRAGMA synchronous = FULL")
+    # A producer can store any bytes as text, and one such row must not fail every claim.
+    connection.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
+
+
 class Database:
     """A database with our tables. Making one does no I/O; the first use checks the schema.
 
@@ -74,7 +81,7 @@ class Database:
             pool["creator"] = lambda: postgres.connect_to_store(self.url, PATIENCE, self.session)
         engine = create_engine(self.url, isolation_level="AUTOCOMMIT", pool_reset_on_return=None, **pool)
         if self.is_sqlite:
-            sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous = FULL"))
+            sa.event.listen(engine, "connect", _set_up_sqlite)
         return engine
 
     @property

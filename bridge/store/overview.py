@@ -10,7 +10,6 @@ from bridge.store.schema import (
     alerts,
     audit,
     counters,
-    in_state,
     instances,
     messages,
     now,
@@ -86,7 +85,10 @@ def latest_actions(database: Database, limit: int) -> list[Any]:
     return _all(database, sa.select(audit).order_by(audit.c.id.desc()).limit(limit))
 
 
-def first_retry(database: Database, queues: Collection[str]) -> Any:
+def next_due(database: Database, queue: str) -> Any:
+    """The row that waits for its time and whose time comes first."""
     m = messages
-    select = sa.select(m.c.error, m.c.due_at, m.c.failed_at).where(in_state("retry"), m.c.queue.in_(queues))
-    return next(iter(_all(database, select.order_by(m.c.queue, m.c.id).limit(1))), None)
+    select = sa.select(m.c.state, m.c.error, m.c.due_at, m.c.failed_at).where(
+        m.c.queue == queue, m.c.due_at.is_not(None)
+    )
+    return next(iter(_all(database, select.order_by(m.c.due_at).limit(1))), None)

@@ -190,3 +190,23 @@ def test_a_long_drain_reports_as_it_goes(site):
     assert (report["status"], report["counts"]["delivered"]) == ("running", 1)
     daemon.kill()
     assert [report["status"] for report in site.json("reports")] == ["interrupted"]
+
+
+def test_text_that_is_not_utf8_holds_up_nothing(site):
+    site.configure(COPY)
+    site.cli("schema", "upgrade")
+    with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
+        latin = "CAST(x'636166e9' AS TEXT)"
+        sql(f"INSERT INTO bridge_messages (queue, body, parameters) VALUES ('IN', {latin}, NULL), ('IN', '', {latin})")
+    site.drain(status=3)
+    assert [message.body for message in site.peek("OUT")] == [b"caf\xe9"]
+    assert len(site.json("dead", "list")) == 1
+
+
+def test_a_finished_drain_prunes_receipts_in_every_database(site):
+    store = '[store]\nurl = "sqlite:///bridge.db"\ndedupe_window = "1ms"'
+    site.configure(COPY.replace("[queues.OUT]", '[queues.OUT]\nurl = "sqlite:///other.db"') + store)
+    site.post("IN", numbered(3))
+    site.drain()
+    with plain_sql(f"sqlite:///{site.folder}/other.db") as sql:
+        assert [sql(f"SELECT count(*) FROM bridge_{table}").scalar() for table in ("messages", "receipts")] == [3, 0]

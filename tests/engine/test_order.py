@@ -111,3 +111,27 @@ def test_a_group_that_cannot_be_picked_is_a_dead_letter(site):
     site.drain(status=3)
     assert (tries(site, 0), tries(site, 1)) == ([], [1])
     assert "JSON" in site.json("dead", "list", "--rule", "work")[0]["failure"]["error"]
+
+
+def test_a_line_behind_a_row_that_is_not_due_says_so(site):
+    write_task(site)
+    task_rule(site, 'mode = "failover"')
+    site.post("IN", numbered(3))
+    with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
+        sql("UPDATE bridge_messages SET due_at = created_at + 86400000 WHERE id = 2")
+    assert "2 waiting in order" in site.drain(status=3).stderr
+    site.start()
+    assert site.until("work", state="stalled")["reason"].startswith("in order behind a message that is due in 23h")
+    assert seen(site) == [0]
+
+
+def test_an_intake_waits_for_its_predecessors_claims_in_another_database(site):
+    write_task(site)
+    task_rule(site, 'mode = "failover"', queue='url = "sqlite:///other.db"')
+    site.post("IN", numbered(4))
+    with plain_sql(f"sqlite:///{site.folder}/other.db") as sql:
+        lapses = "(SELECT max(created_at) + 2000 FROM bridge_messages)"
+        sql(f"INSERT INTO bridge_instances (id, lease_until) VALUES ('gone', {lapses})")
+        sql("UPDATE bridge_messages SET claim = 'gone' WHERE id < 3")
+    site.drain()
+    assert seen(site) == [0, 1, 2, 3]

@@ -3,7 +3,7 @@
 import pytest
 
 from bridge import Message
-from tests.engine.flows import numbered, seen, task_rule, tries, write_task
+from tests.engine.flows import numbered, plain_sql, seen, task_rule, tries, write_task
 from tests.support import eventually
 
 
@@ -115,3 +115,21 @@ def test_a_store_outage_touches_only_the_rules_that_need_it(postgres_site, postg
     site.until("between", delivered=5)
     site.until("work", delivered=1, backlog=0)
     assert tries(site, 0) == [1]  # its claim outlasted the outage
+
+
+def test_a_suspect_of_a_crash_that_draws_an_outage_lets_others_be_tried(site):
+    write_task(site, "if n == 0: raise Unavailable('only this one')")
+    task_rule(site, 'retry = { attempts = 2, delay = "10ms" }')
+    site.post("IN", numbered(4))
+    with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
+        sql("UPDATE bridge_messages SET crashes = 1 WHERE id = 1")
+    site.drain(status=3)
+    assert (site.row("work")["delivered"], site.row("work")["dead"]) == (3, 1)
+
+
+def test_a_drain_waits_for_a_slow_probe(site):
+    write_task(site, "if len(Path('seen').read_text().splitlines()) == 1: raise Unavailable('blip')", "time.sleep(2)")
+    task_rule(site, '[daemon]\ndrain_patience = "1s"')
+    site.post("IN", numbered(1))
+    site.drain()
+    assert seen(site) == [0, 0]

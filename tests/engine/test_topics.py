@@ -71,3 +71,8 @@ def test_fan_out_is_one_transaction(postgres_site):
         sql("ALTER TABLE bridge_messages ADD CHECK (queue <> 'EACH')")
     site.cli("post", "ORDERS", "-p", "amount:=200", "-p", "items:=1", status=1)
     assert site.peek("BIG") == []
+
+
+def test_check_refuses_text_in_double_quotes(site):
+    site.configure("""topics.T.subscriptions.VIP = { filter = 'client_type = "VIP"' }""")
+    assert "single quotes" in site.cli("check", status=2).stderr

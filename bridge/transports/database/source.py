@@ -88,6 +88,9 @@ class RowSource(Source):
         if time.monotonic() > self._rewind_at:
             self._after, self._rewind_at = 0, time.monotonic() + 1
         with self.database.write() as connection:
+            # In another database, a predecessor's claims can outlast its hold on the rule.
+            if self.reading.in_order and claims.others_at_work(connection, wanted.token, self.queue):
+                return []
             claimed = claims.claim_oldest(connection, wanted._replace(after=self._after), dead=self.reading.dead)
         if claimed and not self.reading.in_order:
             self._after = claimed[0][7] - LOOK_BACK
@@ -126,6 +129,14 @@ class RowSource(Source):
             self._hinted, self._rewind_at = True, 0
             with self._asking() as token, self.database.write() as connection:
                 claims.release(connection, token, ids)
+
+    def acquit(self, deliveries: Sequence[Delivery]) -> None:
+        """These ran and met an outage. A suspect among them is cleared, or no other row could be tried beside it."""
+        if (row := self._suspect) in [delivery.handle[7] for delivery in deliveries]:
+            with self._asking() as token, self.database.write() as connection:
+                claims.acquit(connection, token, row or 0)
+            self._suspect = None
+            self.lease.alone.release()
 
     def fail(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
         """Turns rows that this source gave into retries or dead letters, where they are."""
