@@ -50,7 +50,7 @@ def instances(lab):
 @row("cpu-bound", "A Python task that computes", "postgres", [at_least("2 consumers", 1.7, "1 consumer")])
 def cpu_bound(lab):
     contenders = {"1 consumer": us(), "2 consumers": us("consumers = 2")}
-    yield from race(lab, contenders, between(Postgres, partial(Task, function="compute")), Load(lab.size(500, 200)))
+    yield from race(lab, contenders, between(Postgres, partial(Task, function="compute")), Load(lab.size(1500, 200)))
 
 
 class InOrder(Task):

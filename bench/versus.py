@@ -61,8 +61,8 @@ versus("kafka-pg", Kafka, Postgres, 100_000, *AHEAD)
 versus("rabbit-pg", RabbitMQ, Postgres, 40_000, *AHEAD)
 versus("rabbit-rabbit", RabbitMQ, RabbitMQ, 30_000, [SHOVEL, MQ_BRIDGE], *OVER_SHOVEL)
 versus("amq-rabbit", ActiveMQ, RabbitMQ, 25_000, [CAMEL], beats(2, CAMEL))
-versus("amq-kafka", ActiveMQ, Kafka, 30_000, [CAMEL], beats(2, CAMEL))
-versus("amq-pg", ActiveMQ, Postgres, 30_000, [CAMEL, LOOP], beats(2, CAMEL), *OVER_LOOP)
+versus("amq-kafka", ActiveMQ, Kafka, 50_000, [CAMEL], beats(2, CAMEL))
+versus("amq-pg", ActiveMQ, Postgres, 60_000, [CAMEL, LOOP], beats(2, CAMEL), *OVER_LOOP)
 
 
 FLAGS = {CAMEL: (), "Camel on a small JVM": ("-XX:+UseSerialGC", "-Xmx96m", "-XX:TieredStopAtLevel=1")}

@@ -52,13 +52,13 @@ def run(
 ) -> None:
     """Run the rules until stopped. SIGHUP reloads the config."""
     from bridge.cli import logs
+    from bridge.engine import runtime
     from bridge.engine.daemon import Daemon
-    from bridge.engine.share import limit_arenas
 
     if listen and not serve:
         raise click.UsageError("--listen needs --serve")
     logs.set_up(log_format, log_level)
-    limit_arenas()
+    runtime.tune()
     daemon = Daemon(config_loader(), instance, patterns, drain=drain)
     daemon.handle_signals()
     with _serving(daemon, listen) if serve else nullcontext(), _progress(daemon, shown=drain and sys.stderr.isatty()):

@@ -1,9 +1,7 @@
 """Keeps the memory of an instance from growing with its number of rules."""
 
-import ctypes
 import threading
 import time
-from contextlib import suppress
 
 from bridge.contracts import WINDOW, WINDOW_BYTES
 from bridge.engine.window import Window
@@ -12,16 +10,9 @@ FEW = 8  # up to this many rules need not share
 COUNT, BYTES = FEW * WINDOW, 4 * WINDOW_BYTES  # what more rules divide; smaller batches cost much more CPU a message
 WHOLE = 2  # workers that may fill a whole window all the same
 IDLE_AFTER = 0.2
-M_ARENA_MAX = -8
 
 _lock = threading.Lock()
 _holders: list["Share"] = []
-
-
-def limit_arenas() -> None:
-    """glibc gives threads heaps of their own, and each keeps the most that it ever held. Under the GIL, two will do."""
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
 
 
 class Share:

@@ -1,0 +1,15 @@
+"""Settings of the interpreter and the allocator that suit a daemon of many threads."""
+
+import ctypes
+import sys
+from contextlib import suppress
+
+M_ARENA_MAX = -8
+
+
+def tune() -> None:
+    # A thread that talks to a database needs the GIL after each answer, and would wait 5 ms for it each time.
+    sys.setswitchinterval(0.0003)
+    # glibc gives threads heaps of their own, and each keeps the most that it ever held. Under the GIL, two will do.
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
