@@ -9,12 +9,12 @@ from functools import cache
 from typing import Annotated, Any, Self
 
 import msgspec
-from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
+from pydantic import PlainValidator, ValidationInfo
 
 from bridge import secrets, values
 from bridge.contracts import Reject
 from bridge.message import Message
-from bridge.settings import folder_of
+from bridge.settings import TEXT_SCHEMA, folder_of
 
 NAMES = Message.__struct_fields__
 NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
@@ -294,6 +294,5 @@ def expanded_template(value: Any, info: ValidationInfo) -> Template:
     return Template.from_config(secrets.REFERENCE.sub(fill, value) if isinstance(value, str) else value)
 
 
-TEXT_SCHEMA = WithJsonSchema({"type": "string"})
 ExpressionField = Annotated[Expression, PlainValidator(Expression.from_config), TEXT_SCHEMA]
 TemplateField = Annotated[Template, PlainValidator(expanded_template), TEXT_SCHEMA]

@@ -12,8 +12,9 @@ from pydantic import PlainValidator
 
 from bridge import values
 from bridge.contracts import Reject
-from bridge.expressions import ARITHMETIC, NUMBER, TEXT_SCHEMA, Compiled
+from bridge.expressions import ARITHMETIC, NUMBER, Compiled
 from bridge.message import Message, to_millis
+from bridge.settings import TEXT_SCHEMA
 
 MAX_LENGTH = 100_000
 MAX_DEPTH = 100

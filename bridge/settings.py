@@ -14,7 +14,7 @@ from bridge.contracts import ConfigError
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
-_TEXT_SCHEMA = WithJsonSchema({"type": "string"})
+TEXT_SCHEMA = WithJsonSchema({"type": "string"})
 
 
 class Settings(BaseModel):
@@ -42,6 +42,11 @@ def folder_of(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", "."))
 
 
+def key_of(info: ValidationInfo) -> str:
+    """The key of the table that is being validated."""
+    return str((info.context or {}).get("key", ""))
+
+
 def _string(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("expected text in quotes")
@@ -62,7 +67,7 @@ def _lazy(kind: type[secrets.Secret]) -> PlainValidator:
     def build(value: Any, info: ValidationInfo) -> secrets.Secret:
         if isinstance(value, kind):
             return value
-        return kind(_string(value), folder_of(info), f"{(info.context or {}).get('key', '')}.{info.field_name}")
+        return kind(_string(value), folder_of(info), f"{key_of(info)}.{info.field_name}")
 
     return PlainValidator(build)
 
@@ -102,8 +107,8 @@ def parse_size(value: Any) -> int:
 
 Text = Annotated[str, BeforeValidator(_text)]  # ${VAR} is filled in at once
 File = Annotated[Path, BeforeValidator(lambda value, info: folder_of(info) / _text(value, info))]
-Secret = Annotated[secrets.Secret, _lazy(secrets.Secret), _TEXT_SCHEMA]
-Url = Annotated[secrets.Url, _lazy(secrets.Url), _TEXT_SCHEMA]
+Secret = Annotated[secrets.Secret, _lazy(secrets.Secret), TEXT_SCHEMA]
+Url = Annotated[secrets.Url, _lazy(secrets.Url), TEXT_SCHEMA]
 _DURATION_SCHEMA = {"type": "string", "x-unit": "duration", "pattern": r"^(0|( *[0-9.]+ *(ms|[smhdw]))+)$"}
 Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION_SCHEMA)]
 Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": ["string", "integer"], "x-unit": "size"})]

@@ -8,10 +8,10 @@ from pydantic import Field, PlainValidator, ValidationInfo, field_validator, mod
 
 from bridge import secrets
 from bridge.contracts import Delivery, Destination, Done, Reject, Retry, Setback
-from bridge.expressions import TEXT_SCHEMA, ExpressionField, Scope, json_body
+from bridge.expressions import ExpressionField, Scope, json_body
 from bridge.message import Message
 from bridge.pool import Pool
-from bridge.settings import Size, folder_of
+from bridge.settings import TEXT_SCHEMA, Size, folder_of, key_of
 from bridge.steps.base import SlowStep, with_body, with_parameters
 from bridge.tasks.http import HttpService, http_url
 from bridge.tasks.http_url import HttpUrl
@@ -29,7 +29,7 @@ def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
         return http_url(value, info)
     if not (is_sql or secrets.REFERENCE.match(str(value))):
         raise ValueError("a lookup with a query needs a postgresql:// or sqlite:/// URL")
-    return secrets.Url(value, folder_of(info), f"{(info.context or {}).get('key', '')}.lookup")
+    return secrets.Url(value, folder_of(info), f"{key_of(info)}.lookup")
 
 
 class Lookup(HttpService, SlowStep):

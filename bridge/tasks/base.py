@@ -10,7 +10,7 @@ from pydantic import AfterValidator, PlainValidator, PrivateAttr, ValidationInfo
 
 from bridge import secrets
 from bridge.contracts import Destination
-from bridge.settings import Duration, Settings, folder_of
+from bridge.settings import Duration, Settings, folder_of, key_of
 
 MAX_REASON = 500
 _SENSITIVE = re.compile(r"auth|token|key|secret|pass|cookie|credential|signature", re.I)
@@ -65,7 +65,7 @@ class NamedValue(secrets.Secret):
 def _named_values(table: Any, info: ValidationInfo) -> dict[str, NamedValue]:
     if not (isinstance(table, dict) and all(isinstance(value, str) for value in table.values())):
         raise ValueError('expected a table such as { NAME = "text" }, with each value in quotes')
-    key = f"{(info.context or {}).get('key', '')}.{info.field_name}"
+    key = f"{key_of(info)}.{info.field_name}"
     return {name: NamedValue(value, folder_of(info), f"{key}.{name}", name) for name, value in table.items()}
 
 

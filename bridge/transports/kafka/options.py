@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
 from bridge.secrets import REFERENCE, Secret
-from bridge.settings import folder_of
+from bridge.settings import folder_of, key_of
 
 _REASONS = {
     "a record counts as delivered only when every in-sync replica has it": "acks request.required.acks",
@@ -57,7 +57,7 @@ def _options(table: Any, info: ValidationInfo) -> dict[str, str | Secret]:
         elif not isinstance(value, str | int | float):
             faults.append(f"{name} must be text, a number, true or false")
         elif REFERENCE.search(str(value)) or _SENSITIVE.search(name):
-            options[name] = Secret(str(value), folder_of(info), f"{(info.context or {}).get('key', '')}.options.{name}")
+            options[name] = Secret(str(value), folder_of(info), f"{key_of(info)}.options.{name}")
         else:
             options[name] = str(value).lower() if isinstance(value, bool) else str(value)
     if faults:
