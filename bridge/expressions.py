@@ -285,11 +285,16 @@ class Template(Compiled):
         return text
 
 
+def double_braces(text: str) -> str:
+    """So that a Template finds no hole in it."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def expanded_template(value: Any, info: ValidationInfo) -> Template:
     """${VAR} is filled in at once, and what it holds is never a hole."""
 
     def fill(reference: re.Match[str]) -> str:
-        return secrets.expand(reference[0], folder_of(info)).replace("{", "{{").replace("}", "}}")
+        return double_braces(secrets.expand(reference[0], folder_of(info)))
 
     return Template.from_config(secrets.REFERENCE.sub(fill, value) if isinstance(value, str) else value)
 

@@ -12,8 +12,8 @@ MAX_BODY = 100 * 2**20
 MAX_PARAMETERS = 1000
 MAX_NESTING = 32
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLISECOND = timedelta(milliseconds=1)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MILLISECOND = timedelta(milliseconds=1)
 
 
 class Origin(msgspec.Struct, frozen=True, gc=False):
@@ -81,11 +81,11 @@ _SCALARS = frozenset({str, int, bool, float, bytes, type(None)})
 
 
 def from_millis(millis: int) -> datetime:
-    return _EPOCH + _MILLISECOND * millis
+    return EPOCH + MILLISECOND * millis
 
 
 def to_millis(time: datetime) -> int:
-    return (time - _EPOCH) // _MILLISECOND
+    return (time - EPOCH) // MILLISECOND
 
 
 def validate(message: Message) -> None:

@@ -56,6 +56,11 @@ def expand(template: str, folder: Path) -> str:
     return REFERENCE.sub(lambda reference: _look_up(reference, folder), template)
 
 
+def mask(template: str) -> str:
+    """Of the same length, with each reference crossed out, so that a / or @ in one is not taken for the URL's."""
+    return REFERENCE.sub(lambda reference: "x" * len(reference[0]), template)
+
+
 @dataclass(frozen=True)
 class Secret:
     template: str = field(repr=False)
@@ -96,7 +101,7 @@ class Url(Secret):
 
     def reveal(self) -> str:
         """The URL, with references in the login percent-encoded so that they may hold @, / or #."""
-        masked = REFERENCE.sub(lambda reference: "x" * len(reference[0]), self.template)
+        masked = mask(self.template)
         login_end = masked.rfind("@") if "://" in masked else -1
 
         def fill(reference: re.Match[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from bridge import values
 from bridge.message import Message, field_from_json, field_to_json, validate
-from bridge.transports.envelope import CHUNK, is_plain
+from bridge.transports.envelope import CHUNK, ascii_json, is_plain
 
 PARAMETER = "Bridge-Param-"
 PARAMETERS = "Bridge-Parameters"
@@ -35,7 +35,6 @@ _IN_META = {*FIELDS, "is_text", "hops", "origin", "failure", "extras"}
 _SHOWABLE = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 _UNHARMED = re.compile(r"[a-z0-9-]+")  # HTTP forgets case, and proxies drop names with other characters
 _TEXTUAL = re.compile(r"text/|[^;]*[/+](json|xml)\s*(;|$)", re.I)
-_ascii_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def _fits(text: str) -> bool:
@@ -89,7 +88,7 @@ def to_headers(message: Message) -> dict[str, str]:
 
 
 def _in_parts(header: str, table: Any) -> dict[str, str]:
-    text = _ascii_json(table)
+    text = ascii_json(table)
     if len(text) > CHUNK:  # a space at the edge of a part would be trimmed
         text = text.replace(" ", r"\u0020").replace("@", r"\u0040")
     return {f"{header}-{at // CHUNK}" if at else header: text[at : at + CHUNK] for at in range(0, len(text), CHUNK)}

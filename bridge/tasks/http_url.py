@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from bridge import secrets
 from bridge.contracts import ConfigError, Reject
-from bridge.expressions import Scope, Template
+from bridge.expressions import Scope, Template, double_braces
 from bridge.message import Message
 
 _AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
@@ -15,7 +15,7 @@ _EXPECTED = "expected http:// or https://, a host and a path; a login with @, / 
 
 def with_references(text: str) -> Template:
     """The template, with each ${...} left in its fixed text instead of being read as a hole."""
-    return Template(secrets.REFERENCE.sub(lambda found: found[0].replace("{", "{{").replace("}", "}}"), text))
+    return Template(secrets.REFERENCE.sub(lambda found: double_braces(found[0]), text))
 
 
 @dataclass(repr=False)
@@ -47,8 +47,7 @@ class Target:
 class HttpUrl(secrets.Secret):
     def _split(self) -> tuple[str, str]:
         """As written: up to the end of the host, and the rest."""
-        masked = secrets.REFERENCE.sub(lambda reference: "x" * len(reference[0]), self.template)
-        server = re.match(r"(?:[^/?]*://)?[^/?]*", masked)
+        server = re.match(r"(?:[^/?]*://)?[^/?]*", secrets.mask(self.template))
         assert server
         return self.template[: server.end()], self.template[server.end() :]
 

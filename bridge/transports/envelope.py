@@ -14,7 +14,7 @@ META = "bridge_meta"
 VERSION = 1
 CHUNK = 4000  # ActiveMQ refuses a header line over 10 KiB, and escaping can double a value
 
-_ascii_json = json.JSONEncoder(separators=(",", ":")).encode
+ascii_json = json.JSONEncoder(separators=(",", ":")).encode
 _NOTHING: Mapping[str, Any] = {}
 
 
@@ -58,7 +58,7 @@ def seal(
     text = _opening(message.hops, shown)
     for name, table in (("fields", carried), ("kinds", kinds), ("hidden", hidden and values.tag(dict(hidden)))):
         if table:
-            text += f',"{name}":{_ascii_json(table)}'
+            text += f',"{name}":{ascii_json(table)}'
     text += "}"
     headers[META] = text[:CHUNK]
     for start in range(CHUNK, len(text), CHUNK):
@@ -72,7 +72,7 @@ def _shown(text: str) -> str:
 
 @lru_cache(1024)
 def _opening(hops: int, destination: str | None) -> str:
-    return _ascii_json({"v": VERSION, "hops": hops, **({"from": destination} if destination else {})})[:-1]
+    return ascii_json({"v": VERSION, "hops": hops, **({"from": destination} if destination else {})})[:-1]
 
 
 def unseal(message: Message) -> Message:

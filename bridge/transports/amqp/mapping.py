@@ -2,13 +2,13 @@
 
 import struct
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
 from bridge import values
 from bridge.contracts import Reject
-from bridge.message import Message, Origin
+from bridge.message import MILLISECOND, Message, Origin
 from bridge.transports import envelope
 from bridge.transports.amqp import wire
 from bridge.transports.amqp.wire import FLAGS, short_string, to_bytes, write_value
@@ -25,7 +25,6 @@ _TEXTS = tuple(
 _HEADERS, _DELIVERY_MODE = FLAGS["parameters"], FLAGS["delivery_mode"]
 _RARE = frozenset({"expiration", "timestamp", "user_id", "app_id", "cluster_id"})
 _MAX_TTL = 3650 * 86_400_000  # the broker closes the channel on a longer one
-_MILLISECOND = timedelta(milliseconds=1)
 
 
 def encode(message: Message) -> bytes:
@@ -103,7 +102,7 @@ def _own_header(name: str, text: str) -> bytes:
 
 
 def _encode_expiry(expires_at: datetime, native: dict[int, bytes]) -> None:
-    left = -((datetime.now(UTC) - expires_at) // _MILLISECOND)
+    left = -((datetime.now(UTC) - expires_at) // MILLISECOND)
     if left <= 0:  # the broker would confirm it and drop it
         raise Reject(f"the message expired at {expires_at.isoformat(timespec='seconds')}")
     if left <= _MAX_TTL:
@@ -182,7 +181,7 @@ def _decode_rare(fields: dict[str, Any], extras: dict[str, Any]) -> None:
             extras[RAW_TIMESTAMP] = fields.pop("timestamp")
     if (ttl := fields.pop("expiration", None)) is not None:
         try:  # AMQP does not say how long the message has waited, so this errs on the late side
-            fields["expires_at"] = datetime.now(UTC) + _MILLISECOND * int(ttl)
+            fields["expires_at"] = datetime.now(UTC) + MILLISECOND * int(ttl)
         except (ValueError, OverflowError):
             extras["amqp.expiration"] = ttl
     for name in ("user_id", "app_id", "cluster_id"):

@@ -7,7 +7,7 @@ but content is still pika's. All use of its private parts is in this file.
 import math
 import struct
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from pika import SelectConnection, data, exceptions, spec
 from pika.channel import Channel
 
-from bridge.message import MAX_NESTING
+from bridge.message import EPOCH, MAX_NESTING
 
 Content = tuple[bytes, bytes, bytes]  # the payloads of the method frame and the header frame, and the body
 
@@ -27,7 +27,6 @@ NUMBERS = {
 }  # AMQP's type codes
 
 _WITH_CONTENT = frozenset({DELIVER, RETURN, GET_OK})
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _frame = struct.Struct(">BHI")
 _header_frame = struct.Struct(">BHIHxxQ").pack
 _read_u32 = struct.Struct(">I").unpack_from
@@ -276,12 +275,12 @@ def short_string(raw: bytes) -> bytes:
 
 
 def from_seconds(seconds: int) -> datetime:
-    return _EPOCH + timedelta(0, seconds)
+    return EPOCH + timedelta(0, seconds)
 
 
 def to_seconds(time: datetime) -> tuple[int, bool]:
     """An AMQP timestamp, which may be out of range, and whether it says all that `time` does."""
-    since = time - _EPOCH
+    since = time - EPOCH
     seconds = since.days * 86400 + since.seconds
     return seconds, seconds >= 0 and not time.microsecond and not time.utcoffset()
 
