@@ -63,9 +63,8 @@ class SqlLookup(LookupPool):
                     connection.exec_driver_sql("PRAGMA query_only = ON")
                 else:
                     driver.read_only, driver.patience = True, timeout + 5
-                    connection.exec_driver_sql(
-                        f"SET LOCAL statement_timeout = {min(int(timeout * 1000) + 1, 2**31 - 1)}"
-                    )
+                    millis = min(int(timeout * 1000) + 1, 2**31 - 1)
+                    connection.exec_driver_sql(f"SET LOCAL statement_timeout = {millis}")
                 connected = True
                 yield connection
         except sa.exc.SQLAlchemyError as error:

@@ -50,9 +50,8 @@ class Client:
         try:
             self._target = url.target()
             self._headers = {name: _header(value) for name, value in service.headers.items()}
-            self._context = (
-                (service.tls or Tls.model_validate({})).context(service.key) if self._target.secure else None
-            )
+            tls = service.tls or Tls.model_validate({})
+            self._context = tls.context(service.key) if self._target.secure else None
         except ConfigError as error:
             raise Down(str(error)) from None
         self._standard = {"User-Agent": "queue-bridge"}

@@ -22,9 +22,8 @@ Content = tuple[bytes, bytes, bytes]  # the payloads of the method frame and the
 DELIVER, RETURN, GET_OK = (kind.INDEX.to_bytes(4) for kind in (spec.Basic.Deliver, spec.Basic.Return, spec.Basic.GetOk))
 HEADER_START = 12  # class, weight and body size come before the properties
 LAST_SECOND = 253402300799  # of the year 9999
-NUMBERS = {
-    code: struct.Struct(f">{form}") for code, form in zip("bBsUuIilLfd", "bBhhHiIqqfd", strict=True)
-}  # AMQP's type codes
+# By AMQP's type codes.
+NUMBERS = {code: struct.Struct(f">{form}") for code, form in zip("bBsUuIilLfd", "bBhhHiIqqfd", strict=True)}
 
 _WITH_CONTENT = frozenset({DELIVER, RETURN, GET_OK})
 _frame = struct.Struct(">BHI")

@@ -59,7 +59,10 @@ class RowDestination(Pool):
                 return self.report(batch, error if isinstance(error, Reject) else Reject(f"cannot be stored: {error}"))
             # One of them is at fault; halving finds it and lets the others in.
             for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-                self.report(half, SKIPPED) if self._halted else self.deliver(half, consumer)
+                if self._halted:
+                    self.report(half, SKIPPED)
+                else:
+                    self.deliver(half, consumer)
         except BridgeError as error:
             self.report(batch, error if isinstance(error, Setback) else Down(str(error)))
         else:

@@ -18,6 +18,7 @@ from bridge.transports.shared import Shared
 
 PATIENCE = 9.0  # seconds of silence that make an outage
 PING = 2.0  # seconds between signs of life, and the wait for each
+_NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.LEADER_NOT_AVAILABLE)
 _FIRST, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
@@ -100,10 +101,7 @@ class Cluster:
     def partitions(self, topic: str, timeout: float = PATIENCE) -> list[int]:
         """Empty if the topic does not exist."""
         found = self._admin.list_topics(topic, timeout).topics[topic]
-        if found.error and found.error.code() not in (
-            KafkaError.UNKNOWN_TOPIC_OR_PART,
-            KafkaError.LEADER_NOT_AVAILABLE,
-        ):
+        if found.error and found.error.code() not in _NO_TOPIC:
             raise KafkaException(found.error)
         return sorted(found.partitions)
 

@@ -145,7 +145,7 @@ class Inspector:
     def _look(self, connection: Connection, ids: list[str], verdicts: dict[str, Verdict]) -> None:
         missing = "it shows no body, and the broker does not find it by its id"
         quoted = ",".join("'{}'".format(each.replace("'", "''")) for each in ids if mapping.is_native(each))
-        selector = {"selector": f"JMSMessageID IN ({quoted or chr(39) * 2})", **TRANSFORM}
+        selector = {"selector": "JMSMessageID IN ({})".format(quoted or "''"), **TRANSFORM}
         self._singly = False
         try:
             for frame in browse(connection, self._settings.address(), len(ids) + 1, selector):
