@@ -105,12 +105,12 @@ def _store_problem(url: secrets.Url) -> str | None:
     return None
 
 
-def _topic(name: str, table: Any, queues: Queues, faults: Faults) -> Topic | None:
+def _topic(name: str, table: dict[str, Any], queues: Queues, faults: Faults) -> Topic | None:
     key = f"topics.{name}"
     settings = faults.validate(TopicSettings, table, key)
     if name in queues.tables:
         faults.add(key, "a queue has this name too")
-    written = table.get("subscriptions") if isinstance(table, dict) else None
+    written = table.get("subscriptions")
     for subscription, own in written.items() if isinstance(written, dict) else ():
         clocks = {word: value for word, value in own.items() if word != "filter"} if settings else {}
         declared = queues.found.get(subscription)
@@ -149,7 +149,6 @@ def code_faults(rules: Iterable[Rule]) -> list[str]:
 def _missing(config: Config) -> list[str]:
     parts: list[Settings] = [config.store, config.server, *config.queues.values(), *_code(config.rules.values())]
     faults = unresolved(secret for part in parts for secret in part.secrets()) + code_faults(config.rules.values())
-    faults += config.server.faults()
     faults += config.server.faults()
     for queue in config.queues.values():
         if tls := getattr(queue, "tls", None):

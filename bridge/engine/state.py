@@ -9,6 +9,7 @@ from bridge.engine.worker import Worker
 from bridge.secrets import redact
 from bridge.store.progress import WorkerState
 
+# Among one instance's workers. Across instances, status ranks a rule that works above one that is paused or stopped.
 WORST_FIRST = ("outage", "stalled", "paused", "stopped", "running", "idle", "standby")
 STUCK_AFTER = 45.0  # seconds; every call that a worker makes has a shorter deadline
 

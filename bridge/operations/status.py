@@ -207,12 +207,10 @@ def _instance_rows(facts: _Facts) -> Iterator[Row]:
     names = set()
     for instance in facts.instances:
         state, reason = _instance_state(instance, facts.now)
-        if state == "stopped" and (
-            instance.name in names or instance.ended == "stopped" or facts.now - instance.seen_at > SHOWN_FOR
-        ):
-            names.add(instance.name)
-            continue
+        is_past = instance.name in names or instance.ended == "stopped" or facts.now - instance.seen_at > SHOWN_FOR
         names.add(instance.name)
+        if state == "stopped" and is_past:
+            continue
         yield {
             **{"kind": "instance", "name": instance.name, "state": state},
             **{"since": iso(instance.seen_at if reason else instance.started_at), "reason": reason},

@@ -168,13 +168,13 @@ def not_dead(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
     return word("") + table.c.state != word("dead")
 
 
-def claimed_by(token: sa.ColumnElement[str], table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
+def claimed_by(token: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     """Fits none, so that rows are found by their ids."""
-    return sa.func.coalesce(table.c.claim, word("")) == token
+    return sa.func.coalesce(messages.c.claim, word("")) == token
 
 
-def unclaimed(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
-    return claimed_by(word(""), table)
+def unclaimed() -> sa.ColumnElement[bool]:
+    return claimed_by(word(""))
 
 
 def is_ready(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
