@@ -49,11 +49,10 @@ class Heartbeat:
             elif before.state in ("outage", "stalled"):
                 log.info("recovered", rule=name)
             elif after.state != before.state and {after.state, before.state} != {"running", "idle"}:
-                log.info(
-                    after.state if after.reason else "active",
-                    rule=name,
-                    **({"reason": after.reason} if after.reason else {}),
-                )
+                if after.reason:
+                    log.info(after.state, rule=name, reason=after.reason)
+                else:
+                    log.info("active", rule=name)
             if after.held > before.held:
                 log.warning("messages held at the source", rule=name, reason=after.reason)
 

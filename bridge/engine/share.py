@@ -33,7 +33,8 @@ class Share:
         count, self._took_at = len(self._window), time.monotonic()
         fitting = min(COUNT, BYTES * count // max(1, self._window.size))
         self._part = max(self._least, fitting // max(1, self._rules))
-        if count >= self.of(wanted) < wanted:
+        allowed = self.of(wanted)
+        if allowed < wanted and count >= allowed:
             with _lock:
                 _holders[:] = [each for each in _holders if each._window or each._took_at > self._took_at - IDLE_AFTER]
                 if len(_holders) < WHOLE:

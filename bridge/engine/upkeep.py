@@ -38,13 +38,14 @@ class Upkeep:
                     self._tidy()
             except Exception:
                 log.exception("internal error")
-            clocks = [
-                clock for queue in self.config.queues.values() for clock in (queue.overdue_after, queue.expire_after)
-            ]
-            if stopped.wait(
-                max(0.1, min(5, *(clock / 4 for clock in (*clocks, self.config.alerts.outage_after, 20) if clock)))
-            ):
+            if stopped.wait(self._rest()):
                 return
+
+    def _rest(self) -> float:
+        """Seconds between looks: a quarter of the shortest clock, within bounds."""
+        clocks = [clock for queue in self.config.queues.values() for clock in (queue.overdue_after, queue.expire_after)]
+        quarters = [clock / 4 for clock in (*clocks, self.config.alerts.outage_after) if clock]
+        return max(0.1, min([5.0, *quarters]))
 
     def look(self) -> None:
         with self._lock, suppress(BridgeError):  # a store outage is logged once, by the heartbeat

@@ -183,11 +183,9 @@ class Worker:
 
     def _wanted(self) -> int:
         throttle = self.plan.throttle
-        return (
-            min(self.outlet.window, self.plan.rule.settings.consumers + throttle.window())
-            if throttle
-            else self.outlet.window
-        )
+        if not throttle:
+            return self.outlet.window
+        return min(self.outlet.window, self.plan.rule.settings.consumers + throttle.window())
 
     def _may_work(self) -> bool:
         plan, was = self.plan, self.closed

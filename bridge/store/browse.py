@@ -292,13 +292,10 @@ def reject(connection: sa.Connection, ids: Sequence[int], who: str) -> list[str]
     """Retries become dead letters."""
     past = sa.select(m.c.id, m.c.queue, m.c.rule, m.c.error, m.c.detail, m.c.attempts, m.c.fingerprint, m.c.history)
     found = connection.execute(past.where(_free("retry", ids)).with_for_update()).all()
-    changes = [
-        {"row": row.id}
-        | Verdict(row.rule, f"rejected by {who}; last error: {row.error}", None, row.detail, row.attempts).columns(
-            row.fingerprint, row.history
-        )
-        for row in found
-    ]
+    changes = []
+    for row in found:
+        verdict = Verdict(row.rule, f"rejected by {who}; last error: {row.error}", None, row.detail, row.attempts)
+        changes.append({"row": row.id} | verdict.columns(row.fingerprint, row.history))
     if changes:
         connection.execute(sa.update(m).where(m.c.id == sa.bindparam("row")).values(**FAILED), changes)
     return [row.queue for row in found]

@@ -192,9 +192,8 @@ class Database:
                 raise
             state = getattr(cause, "sqlstate", None) or ""
             text = redact(" ".join(str(cause).partition("\n")[0].split()) or type(cause).__name__)
-            if state.startswith(("22", "23", "54", "P0")) or isinstance(
-                cause, sqlite3.IntegrityError | sqlite3.DataError
-            ):
+            sqlite_refused = isinstance(cause, sqlite3.IntegrityError | sqlite3.DataError)
+            if sqlite_refused or state.startswith(("22", "23", "54", "P0")):
                 raise Reject(f"{self.url.key}: the database refused it: {text}") from error
             where = sqlite_path(self.url) if self.is_sqlite else self.url.address()
             if state == "42501" and self._id is None:

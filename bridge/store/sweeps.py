@@ -82,12 +82,10 @@ def _expired(row: Any, rule: str, error: str) -> dict[str, Any]:
 
 def _prune(database: Database, table: sa.TableClause, key: str, condition: Any) -> None:
     piece = sa.select(table.c[key]).where(condition).limit(5 * PIECE).with_for_update(skip_locked=True).correlate(None)
+    delete = sa.delete(table).where(one_of(table.c[key], piece.scalar_subquery()))
     while True:
         with database.write() as connection:
-            if (
-                connection.execute(sa.delete(table).where(one_of(table.c[key], piece.scalar_subquery()))).rowcount
-                < 5 * PIECE
-            ):
+            if connection.execute(delete).rowcount < 5 * PIECE:
                 return
 
 
