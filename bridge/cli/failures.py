@@ -1,6 +1,7 @@
 """The dead and retries commands."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import IO, TYPE_CHECKING, Any
 
@@ -84,8 +85,6 @@ def summary(context: "Context", selection: "Selection", as_json: bool) -> None:
 
 def list_(context: "Context", selection: "Selection", as_json: bool) -> None:
     """List them, oldest first. With --json, whole and fit for `post --jsonl`."""
-    from dataclasses import replace
-
     from bridge.operations import rows
 
     if as_json:
@@ -113,8 +112,6 @@ def list_(context: "Context", selection: "Selection", as_json: bool) -> None:
 
 def show(context: "Context", selection: "Selection", as_json: bool) -> None:
     """Show them in full: the message, each try, and the traceback or response."""
-    from dataclasses import replace
-
     from bridge.operations import rows
 
     shown = False

@@ -49,12 +49,8 @@ def set_up(form: str, level: str) -> None:
             or f"{paint(f'{now:%Y-%m-%d %H:%M:%S}', dim=True)} {paint(f'{severity:7}', fg=_COLOURS.get(severity))} "
         )
         pairs = (f"{paint(key + '=', dim=True)}{_quoted(value)}" for key, value in fields.items())
-        return "\n".join(
-            [
-                " ".join([start + paint(name, bold=True), *pairs]),
-                *(prefix + printable(line) for line in trace.splitlines()),
-            ]
-        )
+        first = " ".join([start + paint(name, bold=True), *pairs])
+        return "\n".join([first, *(prefix + printable(line) for line in trace.splitlines())])
 
     structlog.configure(
         processors=[structlog.processors.add_log_level, render],

@@ -35,13 +35,10 @@ def _parameters(context: click.Context, option: click.Parameter, pairs: Sequence
 
 def content_options(command: F) -> F:
     help_text = "A parameter: name=text, or name:=json for other types."
-    command = click.option("-p", "--parameter", "parameters", multiple=True, callback=_parameters, help=help_text)(
-        command
-    )
-    command = click.option("--file", type=click.File("rb"), help="The body, as bytes from a file; - for stdin.")(
-        command
-    )
-    return click.option("--body", help="The body, as text.")(command)
+    body = click.option("--body", help="The body, as text.")
+    file = click.option("--file", type=click.File("rb"), help="The body, as bytes from a file; - for stdin.")
+    parameter = click.option("-p", "--parameter", "parameters", multiple=True, callback=_parameters, help=help_text)
+    return body(file(parameter(command)))
 
 
 def content_of(body: str | None, file: IO[bytes] | None) -> dict[str, Any]:

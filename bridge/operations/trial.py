@@ -57,14 +57,11 @@ def trial(config: Config, pattern: str, samples: Iterable[Message]) -> Iterator[
                 )
                 yield Result(outcome, errors=[str(error)])
             else:
-                yield (
-                    _route(config, rule, Result("delivered", message, group=group), message)
-                    if message
-                    else Result("dropped")
-                )
+                yield _route(config, rule, message, group) if message else Result("dropped")
 
 
-def _route(config: Config, rule: Rule, result: Result, message: Message) -> Result:
+def _route(config: Config, rule: Rule, message: Message, group: Any) -> Result:
+    result = Result("delivered", message, group=group)
     if not isinstance(rule.target, Topic):
         result.to = [config.name_of(rule.target)]
         return result

@@ -64,10 +64,8 @@ class Service:
         if any(row.get("backlog", 0) is None for row in rows):
             asked = self._lasting.get("brokers", self._ask_brokers, fresh=ASK_BROKERS_EVERY, patience=0.1, stale=120)
             for row in rows:
-                if (
-                    row.get("backlog", 0) is None
-                    and (outside := (asked or {}).get((row["kind"], row["name"]))) is not None
-                ):
+                outside = (asked or {}).get((row["kind"], row["name"]))
+                if row.get("backlog", 0) is None and outside is not None:
                     row["backlog"] = outside + row["in_store"]
         return Snapshot(rows, records.counters(context), records.last_hour(context), at)
 

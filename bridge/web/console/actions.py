@@ -84,16 +84,13 @@ def _carry_out(visit: Visit, place: Place, action: Any, selection: Selection, ra
         chosen = rows.still_there(database, selection) if selection.ids else selection
         if action == "delete":
             total = rows.delete(database, chosen, who)
+        elif action == "replay":
+            total = rows.replay(context, chosen, who, rate)
         else:
-            total = (
-                rows.replay(context, chosen, who, rate)
-                if action == "replay"
-                else rows.act(context, action, chosen, who)
-            )
+            total = rows.act(context, action, chosen, who)
         missed = len(selection.ids) - total
-        return DONE[action].format(plural(total, place.noun)) + (
-            f" {missed:,} had moved on, or someone else was first." if missed > 0 else ""
-        )
+        note = f" {missed:,} had moved on, or someone else was first." if missed > 0 else ""
+        return DONE[action].format(plural(total, place.noun)) + note
 
     return _finish(visit, (place if selection.ids else place.unfiltered()).link("messages"), work)
 
@@ -115,10 +112,8 @@ def _edit(visit: Visit) -> Response:
     message, seen = item.message, visit.number("seen")
     if item.state != "dead" or not message.failure or (seen and seen != to_millis(message.failure.at)):
         raise Refusal(409, "someone else has just dealt with that dead letter, so your edit was not used")
-    body, parameters = (
-        bodies.editable_body(message.body, item.size or 0),
-        bodies.editable_parameters(message.parameters),
-    )
+    body = bodies.editable_body(message.body, item.size or 0)
+    parameters = bodies.editable_parameters(message.parameters)
     shown = {"place": place, "item": item, "seen": to_millis(message.failure.at)}
     if visit.request.method != "POST":
         return visit.page("edit.html", **shown, body=body, parameters=parameters, fault="")
