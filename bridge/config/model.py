@@ -34,6 +34,10 @@ class Store(Settings):
     keep_reports: Duration = Field(7 * 86400.0, gt=0, description="How long reports and cleared alerts are kept")
     lease: Duration = Field(6.0, ge=1, description="Silence after which others take over an instance's work")
 
+    def location(self) -> str:
+        """Which database it is now, whatever the login."""
+        return repr(self.url.address())
+
 
 class Daemon(Settings):
     stop_timeout: Duration = Field(20.0, description="How long a stop waits for the work in flight")

@@ -36,11 +36,6 @@ DEAD_AFTER = 120.0  # a loop silent for this long no longer feeds the watchdog
 log = structlog.get_logger()
 
 
-def _location(config: Config) -> str:
-    """Which database the store is, whatever the login."""
-    return repr(config.store.url.address())
-
-
 class Daemon:
     """`load` reads the config, now and at each reload. `patterns` choose among its rules."""
 
@@ -65,7 +60,7 @@ class Daemon:
         self._note = ""
         self._stopping = self._reload_wanted = False
         self._change: Future[None] | None = None  # the start or a reload, while it is under way
-        self._store_at = _location(self.config)
+        self._store_at = self.config.store.location()
         self.databases = Databases(self.config)
         self.heartbeat = Heartbeat(self.databases.lease(self.config.store.url, self.name))
         self.upkeep = Upkeep(self.config, self.databases)
@@ -215,7 +210,7 @@ class Daemon:
             wanted = {rule.name: rule for rule in self._choose(config)}
             if self.config.queues and not config.queues:  # what a failed or half-done save leaves
                 raise ConfigError(f"{config.path}: has no queues; to stop every rule, stop the service")
-            if config.store != self.config.store or _location(config) != self._store_at:
+            if config.store != self.config.store or config.store.location() != self._store_at:
                 raise ConfigError("store: a change here needs a restart")
             kept = {name for name in before.keys() & wanted.keys() if signature(wanted[name]) == before[name].signature}
             fresh = [rule for name, rule in wanted.items() if name not in kept]

@@ -48,7 +48,7 @@ class WebServer:
     def __init__(self, config: Config, listen: str | None = None, writing: Databases | None = None) -> None:
         self._databases = Databases(config, create=False), writing or Databases(config)
         self._app = App(Service(config, *self._databases))
-        self._store_at = repr(config.store.url.address())
+        self._store_at = config.store.location()
         self._tls = self._certificate = config.server.tls.context() if config.server.tls else None
         if self._tls:  # each handshake takes the certificate of the latest reload
             self._tls.sni_callback = lambda link, name, context: setattr(link, "context", self._certificate)
@@ -111,7 +111,7 @@ class WebServer:
         old, server = self._app.service, config.server
         service = Service(config, *self._databases)
         fixed = {
-            "store": config.store != old.config.store or repr(config.store.url.address()) != self._store_at,
+            "store": config.store != old.config.store or config.store.location() != self._store_at,
             "server.listen": server.listen != old.config.server.listen,
             "server.tls": bool(server.tls) != bool(self._tls),
         }
