@@ -28,11 +28,13 @@ def serve(listen: str | None, log_format: str, log_level: str) -> None:
     import structlog
 
     from bridge.cli import logs
+    from bridge.engine import runtime
     from bridge.engine.systemd import Notifier
     from bridge.web.cache import in_background
     from bridge.web.server import WebServer
 
     logs.set_up(log_format, log_level)
+    runtime.tune()
     log, notifier, load = structlog.get_logger(), Notifier(), config_loader()
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

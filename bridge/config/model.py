@@ -161,10 +161,11 @@ class Config:
         """The rules that match any of the globs, or all if there is none. A for_each rule's name matches its items."""
         chosen: dict[str, Rule] = {}
         for pattern in patterns or ["*"]:
+            is_glob = pattern not in self.rules  # a name may have a * in it
             found = {
                 name: rule
                 for name, rule in self.rules.items()
-                if name == pattern or fnmatchcase(name, pattern) or rule.key == f"rules.{pattern}"
+                if name == pattern or rule.key == f"rules.{pattern}" or (is_glob and fnmatchcase(name, pattern))
             }
             if not found and pattern != "*":
                 raise ConfigError(f"no rule matches {pattern!r}{did_you_mean(pattern, self.rules, or_list=True)}")

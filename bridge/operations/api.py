@@ -54,8 +54,8 @@ class Bridge:
     def replay(
         self, *, rate: float | None = None, edit: Callable[[Message], Message] | None = None, **selection: Any
     ) -> int:
-        """With no selection, replays every dead letter; with an empty list of `ids`, `rules` or `queues`, none."""
-        if any(name in selection and not selection[name] for name in ("ids", "rules", "queues")):
+        """With no selection, replays every dead letter; with a term that is given and empty, none."""
+        if any(term is not None and not term for term in selection.values()):
             return 0
         return rows.replay(self.context, rows.select(self.context, "dead", **selection), shell_user(), rate, edit)
 

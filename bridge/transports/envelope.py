@@ -53,7 +53,7 @@ def seal(
             headers[ORIGIN_ID] = _shown(origin.id)
     if message.failure:
         carried["failure"] = field_to_json(message.failure)
-    if not (origin or carried or kinds or hidden):
+    if not (origin or carried or kinds or hidden or message.hops):
         return headers
     text = _opening(message.hops, shown)
     for name, table in (("fields", carried), ("kinds", kinds), ("hidden", hidden and values.tag(dict(hidden)))):

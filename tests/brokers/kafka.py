@@ -1,9 +1,10 @@
 """A single Apache Kafka node in KRaft mode, from its jars on Maven Central."""
 
-from confluent_kafka import KafkaException
+from confluent_kafka import KafkaException, TopicPartition
 from confluent_kafka.admin import (
     AdminClient,
     NewTopic,
+    OffsetSpec,
     ScramCredentialInfo,
     ScramMechanism,
     UserScramCredentialUpsertion,
@@ -51,7 +52,11 @@ class Kafka(Broker):
             topic = admin.list_topics(timeout=10).topics.get(name)
             return topic and sum(partition.leader >= 0 for partition in topic.partitions.values()) == partitions
 
-        wait_until(led, f"leaders for {name}")
+        def served():  # a leader is named a moment before it answers
+            asked = admin.list_offsets({TopicPartition(name, n): OffsetSpec.latest() for n in range(partitions)})
+            return not any(future.exception(30) for future in asked.values())
+
+        wait_until(lambda: led() and served(), f"leaders for {name}")
 
     def java(self, main_class, *args, stdin=None):
         """Run one of Kafka's tools, such as org.apache.kafka.tools.ConsoleProducer, and return its output."""

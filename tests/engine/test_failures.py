@@ -8,6 +8,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from bridge import Message
+from bridge.contracts import Delivery
+from bridge.store.lease import Lease
+from bridge.transports.database.deliveries import Reading
+from bridge.transports.database.source import RowSource
 from tests.engine.flows import numbered, seen, task_rule, tries, write_task
 from tests.support import eventually
 
@@ -216,3 +220,13 @@ def test_a_rate_limit_is_never_exceeded(site):
     site.drain()
     assert time.monotonic() - started > 1.1 and site.json("reports")[0]["duration"] > 1.1
     assert sorted(seen(site)) == list(range(120))
+
+
+def test_a_message_that_is_adopted_twice_is_one_row(site):
+    """As when a crash loses its acknowledgement; a second row would start its count of crashes afresh."""
+    task_rule(site)
+    with site.api() as bridge:
+        rows = RowSource(Lease(bridge.context.writing.store, "test"), Reading("IN", "IN"))
+        for _ in range(2):
+            rows.adopt([Delivery(Message(b"poison", hops=1), identity="ID:1")], keep=60)
+    assert len(site.peek("IN")) == 1

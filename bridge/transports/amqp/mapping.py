@@ -59,7 +59,7 @@ def encode(message: Message) -> bytes:
         carried.append("group_seq")
     if message.body is None:
         carried.append("body")
-    if message.is_text or (message.hops and not message.origin):  # hops alone would get no envelope
+    if message.is_text:
         carried.append("is_text")
     typed: dict[str, bytes] = {}
     if message.extras and not _encode_extras(message, native, typed):

@@ -20,6 +20,8 @@ Route = Callable[[Message], tuple[list[str], dict[str, str]]]
 class RowDestination(Pool):
     """One queue. `keep` is how long receipts last."""
 
+    copies_once = True  # `insert` is one statement
+
     def __init__(self, database: Database, queue: str, keep: float) -> None:
         super().__init__(consumers=1, batch=2000)
         self.database = database
@@ -74,7 +76,9 @@ class RowDestination(Pool):
     def write(self, batch: list[Delivery]) -> list[bool]:
         """Tells for each delivery whether it was new here."""
         encoded, keys = zip(*[self._encoded.pop(each, None) or self._prepare(each) for each in batch], strict=True)
-        with self.database.transaction() as connection:
+        # One COPY is a transaction by itself, which saves two round trips.
+        is_one_copy = self.copies_once and not self.database.is_sqlite and not any(keys)
+        with self.database.write() if is_one_copy else self.database.transaction() as connection:
             new = enqueue.first_times(connection, keys, self.keep)
             self._check_resends(connection, batch, keys)
             queues = self.insert(connection, list(compress(encoded, new)))
@@ -105,6 +109,8 @@ class Conflict(Reject):
 
 class TopicDestination(RowDestination):
     """A copy for each subscription whose filter matches, all in the same transaction."""
+
+    copies_once = False
 
     def __init__(self, database: Database, topic: str, keep: float, route: Route) -> None:
         super().__init__(database, topic, keep)

@@ -137,8 +137,6 @@ def _put_fields(message: Message, headers: dict[str, str], artemis: bool) -> lis
             headers["JMSXGroupSeq"] = str(message.group_seq)
     if message.extras:
         fields.append("extras")
-    if message.hops and not copy:
-        fields.append("attempt")  # any field makes an envelope, and every envelope has the hops
     return fields
 
 
