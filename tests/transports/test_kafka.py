@@ -245,14 +245,14 @@ def test_destinations_share_connections(kafka, topic):
     q = topic()
 
     def connections():
-        return sum(bool(c.raddr) and c.raddr.port == kafka.port for c in psutil.Process().net_connections())
+        return {c.laddr for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == kafka.port}
 
+    before = connections()
     with ExitStack() as stack:
-        stack.enter_context(writing(q))
-        before = connections()
-        for _ in range(10):
+        for _ in range(11):
             stack.enter_context(writing(q))
-        assert connections() <= before
+        # One producer and one admin client. Each connects to the bootstrap address, and in its own time to the broker.
+        assert 2 <= len(connections() - before) <= 4
 
 
 # Source
