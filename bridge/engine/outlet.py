@@ -17,7 +17,7 @@ class Outlet:
         self.is_full = False  # it has said so; the window is also 0 until the first connection stands
         self.outcomes: deque[tuple[Sequence[Delivery], Outcome]] = deque()
         self._wake = wake
-        self._broken = False
+        self._broken = self._connected = False
 
     def ready(self, *, in_flight: bool) -> bool:
         """Can it take messages, or at least a probe? Connects when it is time to."""
@@ -46,8 +46,9 @@ class Outlet:
             outcomes.append((deliveries, outcome))
             self._wake()
 
-        self.is_open = True
+        self.is_open, self._connected = True, False
         self.destination.open(report)
+        self._connected = True
 
     def met(self, deliveries: Sequence[Delivery], error: Unavailable, *, blamed: bool = False) -> None:
         """`blamed` if it was the messages' own doing, and so no outage."""
@@ -56,7 +57,7 @@ class Outlet:
         self._broken |= isinstance(error, Down)
 
     def recall(self) -> None:
-        if self.is_open:
+        if self.is_open and self._connected:  # an `open` that failed is owed only a `close`
             self.destination.recall()
 
     def close(self) -> None:

@@ -68,8 +68,12 @@ class Fickle(Destination):
         self.in_flight = []
 
     def open(self, report):
+        self.report = None
         self.world.may_fail()
         self.report = report
+
+    def recall(self):
+        assert self.report, "recalled although it could not be opened"
 
     def submit(self, deliveries):
         self.in_flight += deliveries
