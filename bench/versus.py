@@ -15,7 +15,7 @@ from tests.brokers import Missing
 CAMEL, SHOVEL, MQ_BRIDGE, PGQUEUER, LOOP = "Camel", "Shovel", "mq-bridge", "pgqueuer", "plain stomp.py loop"
 WARM = 150_000  # messages until the JVM has compiled a route; before that Camel takes twice the CPU or more
 PROGRAMS = {SHOVEL: shovel, MQ_BRIDGE: mq_bridge, PGQUEUER: pgqueuer, LOOP: plain_loop, CEILING: ceiling}
-# Each peer runs with the first of its settings; --tune races them all. A key may name the source too.
+# --tune races all of a peer's settings. A key may name the source too.
 SETTINGS = {
     CAMEL: [(2000, 2), (2000, 1), (500, 4), (4000, 2)],  # batch, consumers
     (CAMEL, Kafka): [(4000, 2), (4000, 1), (1000, 2), (4000, 4)],
@@ -26,15 +26,28 @@ SETTINGS = {
     CEILING: [(8000,), (2000,), (20_000,)],  # prefetch; a batch is a quarter of it
     LOOP: [()],
 }
+# The winners, where they are not the first above.
+FASTEST = {
+    "pg-task": {PGQUEUER: (500,)},
+    "kafka-kafka": {CAMEL: (4000, 4), MQ_BRIDGE: (10_000, 4)},
+    "kafka-pg": {MQ_BRIDGE: (2000, 4)},
+    "rabbit-pg": {CAMEL: (2000, 1), MQ_BRIDGE: (2000, 2)},
+    "rabbit-rabbit": {SHOVEL: (1, 2000), MQ_BRIDGE: (128, 4), CEILING: (2000,)},
+    "amq-rabbit": {CAMEL: (4000, 2)},
+    "amq-kafka": {CAMEL: (2000, 1), CEILING: (20_000,)},
+    "amq-pg": {CAMEL: (4000, 2), CEILING: (20_000,)},
+}
 
 
-def field(lab, source, *peers, tune=False):
+def field(lab, name, source, *peers):
     """The contenders by label."""
     contenders = {US: us()}
     for peer in () if lab.options.only_us else peers:
         program = Camel(lab, "-XX:+UseParallelGC", "-Xms1g", "-Xmx1g") if peer == CAMEL else PROGRAMS[peer]
-        for at, settings in enumerate(SETTINGS.get((peer, source), SETTINGS[peer])[: None if tune else 1]):
-            contenders[f"{peer} {settings}" if at else peer] = partial(program, *settings)
+        known = SETTINGS.get((peer, source), SETTINGS[peer])
+        fastest = FASTEST.get(name, {}).get(peer, known[0])
+        for settings in known if lab.options.tune else [fastest]:
+            contenders[peer if settings == fastest else f"{peer} {settings}"] = partial(program, *settings)
     return contenders
 
 
@@ -43,7 +56,7 @@ def versus(name, source, destination, count, peers, *targets):
 
     @row(name, f"{source.title} to {destination.title}", needs, targets)
     def measure(lab):
-        contenders = field(lab, source, *peers, CEILING, tune=lab.options.tune)
+        contenders = field(lab, name, source, *peers, CEILING)
         ends, load = between(source, destination), Load(lab.size(count))
         if CAMEL in contenders:
             with suppress(Missing):
@@ -103,7 +116,7 @@ def latency(lab):
     lab.sql("ALTER SYSTEM SET track_commit_timestamp = on")
     lab.postgres.restart()
     lanes = {CHAIN: Lane(lab, None)}
-    for label, contender in field(lab, ActiveMQ, CAMEL, CEILING).items():
+    for label, contender in field(lab, "latency", ActiveMQ, CAMEL, CEILING).items():
         try:
             lanes[label] = Lane(lab, contender)
         except Missing as reason:

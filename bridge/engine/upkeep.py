@@ -16,6 +16,7 @@ from bridge.store.alerts import Condition
 from bridge.store.counts import Counts
 
 PRUNE_EVERY = 60.0
+VACUUM_EVERY = 10.0  # or longer, so that it takes a twentieth of the time at most
 GRACE = 600.0  # receipts outlive a long stop by this much, so that its redeliveries still meet them
 
 log = structlog.get_logger()
@@ -29,6 +30,7 @@ class Upkeep:
         self._lock = threading.Lock()
         self._started = time.monotonic()
         self._census_at = self._prune_at = 0.0
+        self._vacuum_at = self._started + VACUUM_EVERY
 
     def run(self, stopped: threading.Event) -> None:
         while True:
@@ -95,6 +97,11 @@ class Upkeep:
         if now > self._prune_at:
             self._prune_at = now + min(PRUNE_EVERY, store.dedupe_window / 4, store.keep_reports / 4)
             self.prune(receipts=now - self._started > min(GRACE, store.dedupe_window))
+        if now > self._vacuum_at:
+            for database in self._databases.in_use():
+                with suppress(BridgeError):
+                    sweeps.vacuum(database)
+            self._vacuum_at = now + max(VACUUM_EVERY, 20 * (time.monotonic() - now))
 
     def prune(self, *, receipts: bool) -> None:
         for database in self._databases.in_use() if receipts else ():

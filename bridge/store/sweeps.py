@@ -89,6 +89,17 @@ def _prune(database: Database, table: sa.TableClause, key: str, condition: Any) 
                 return
 
 
+_OWNED = sa.text("SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = CAST('bridge_messages' AS regclass)")
+
+
+def vacuum(database: Database) -> None:
+    """Frees the room of finished rows. Autovacuum looks once a minute, and forgets its counts when the server crashes."""
+    if not database.is_sqlite:
+        with database.connect() as connection:
+            if connection.scalar(_OWNED):  # any other role would only leave warnings in the server's log
+                connection.exec_driver_sql("VACUUM (SKIP_LOCKED) bridge_messages")
+
+
 def prune_receipts(database: Database) -> None:
     _prune(database, receipts, "key", receipts.c.expires_at < now)
 

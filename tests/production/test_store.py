@@ -86,6 +86,17 @@ def test_commands_that_only_look_create_no_store(each_site):
         assert not sql(each_site.store_url, "SELECT tablename FROM pg_tables WHERE tablename LIKE 'bridge%'")
 
 
+def test_the_room_of_finished_rows_is_freed_without_autovacuum(postgres_site):
+    site, url = postgres_site, postgres_site.store_url
+    site.configure('[queues.A]\n[rules.work]\nfrom = "A"\ntask = { python = "builtins:id" }')
+    site.post("A", [Message(bytes(1000))] * 2000)
+    sql(url, "ALTER TABLE bridge_messages SET (autovacuum_enabled = false); CREATE EXTENSION pg_freespacemap")
+    site.start()
+    site.until("work", delivered=2000)
+    free = "SELECT sum(avail) > 0.9 * pg_relation_size('bridge_messages') FROM pg_freespace('bridge_messages')"
+    eventually(lambda: sql(url, free) == [(True,)], 30)
+
+
 def test_pruning_leaves_only_what_is_in_use(site, store_url):
     store = f'[store]\nurl = "{store_url}"\ndedupe_window = "500ms"\nkeep_reports = "500ms"\n'
     store += '[alerts]\noutage_after = "1s"\n'  # makes the chores come round sooner
