@@ -2,7 +2,7 @@
 
 import click
 
-from bridge.cli import failures, messages, run, serve, setup, watch
+from bridge.cli import failures, logs, messages, run, serve, setup, watch
 from bridge.cli.options import Group, config_options
 
 
@@ -14,6 +14,7 @@ def main() -> None:
 
     Exit status: 0 done, 1 failed, 2 wrong usage or config, 3 a drain left messages behind.
     """
+    logs.set_up("text", "info")
 
 
 for command in (

@@ -5,60 +5,53 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import MutableMapping
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import click
-import structlog
 
+from bridge import log
 from bridge.cli.options import goes_to_journal
 from bridge.secrets import redact
 from bridge.values import printable
 
-_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
+_PRIORITIES = {"info": 6, "warning": 4, "error": 3}
 _COLOURS = {"info": "green", "warning": "yellow", "error": "red"}
 
 
-class _Stderr:
-    """Looks up sys.stderr each time, since a progress bar takes its place for a while."""
-
-    def msg(self, line: str) -> None:
-        sys.stderr.write(line + "\n")
-        sys.stderr.flush()
-
-    debug = info = warning = error = critical = exception = msg
-
-
 def set_up(form: str, level: str) -> None:
-    journal, colour = goes_to_journal(), sys.stderr.isatty() and "NO_COLOR" not in os.environ
-
-    def paint(text: str, **style: Any) -> str:
-        return click.style(text, **style) if colour else text
-
-    def render(logger: Any, method: str, event: MutableMapping[str, Any]) -> str:
-        if event.pop("exc_info", None):
-            event["traceback"] = traceback.format_exc()
-        fields = {name: redact(value) if isinstance(value, str) else value for name, value in event.items()}
-        prefix, now = f"<{_PRIORITIES[fields['level']]}>" * journal, datetime.now().astimezone()
-        if form == "json":
-            return prefix + json.dumps({"time": now.isoformat(timespec="milliseconds"), **fields}, default=str)
-        severity, name, trace = fields.pop("level"), fields.pop("event"), fields.pop("traceback", "")
-        start = (
-            prefix
-            or f"{paint(f'{now:%Y-%m-%d %H:%M:%S}', dim=True)} {paint(f'{severity:7}', fg=_COLOURS.get(severity))} "
-        )
-        pairs = (f"{paint(key + '=', dim=True)}{_quoted(value)}" for key, value in fields.items())
-        first = " ".join([start + paint(name, bold=True), *pairs])
-        return "\n".join([first, *(prefix + printable(line) for line in trace.splitlines())])
-
-    structlog.configure(
-        processors=[structlog.processors.add_log_level, render],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *arguments: _Stderr(),
-    )
+    log.logger.handlers = [_Lines(form)]
+    log.logger.setLevel(level.upper())
     # Drivers log what we report ourselves, at length and with logins in it.
     logging.getLogger().addHandler(logging.NullHandler())
+
+
+class _Lines(logging.Handler):
+    def __init__(self, form: str) -> None:
+        super().__init__()
+        self._form = form
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looks up sys.stderr each time, since a progress bar takes its place for a while.
+        sys.stderr.write(self.format(record) + "\n")
+        sys.stderr.flush()
+
+    def format(self, record: logging.LogRecord) -> str:
+        event, given = cast(tuple[str, dict[str, Any]], record.args)
+        level, trace = record.levelname.lower(), redact(traceback.format_exc()) if record.exc_info else ""
+        fields = {name: redact(value) if isinstance(value, str) else value for name, value in given.items()}
+        prefix, now = f"<{_PRIORITIES[level]}>" * goes_to_journal(), datetime.now().astimezone()
+        if self._form == "json":
+            fields = {"time": now.isoformat(timespec="milliseconds"), **fields, "event": event, "level": level}
+            return prefix + json.dumps(fields | ({"traceback": trace} if trace else {}), default=str)
+        start = prefix or f"{_paint(f'{now:%Y-%m-%d %H:%M:%S}', dim=True)} {_paint(f'{level:7}', fg=_COLOURS[level])} "
+        pairs = (f"{_paint(name + '=', dim=True)}{_quoted(value)}" for name, value in fields.items())
+        first = " ".join([start + _paint(event, bold=True), *pairs])
+        return "\n".join([first, *(prefix + printable(line) for line in trace.splitlines())])
+
+
+def _paint(text: str, **style: Any) -> str:
+    return click.style(text, **style) if sys.stderr.isatty() and "NO_COLOR" not in os.environ else text
 
 
 def _quoted(value: Any) -> str:

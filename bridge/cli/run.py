@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from bridge.cli import logs
 from bridge.cli.options import F, completer, config_loader, config_options
 from bridge.cli.output import complain, plural
 from bridge.contracts import BridgeError
@@ -51,7 +52,6 @@ def run(
     log_level: str,
 ) -> None:
     """Run the rules until stopped. SIGHUP reloads the config."""
-    from bridge.cli import logs
     from bridge.engine import runtime
     from bridge.engine.daemon import Daemon
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from bridge import log
+from bridge.cli import logs
 from bridge.cli.options import config_loader, config_options
 from bridge.cli.run import listen_option, log_options
 from bridge.contracts import BridgeError
@@ -25,9 +27,6 @@ if TYPE_CHECKING:
 @log_options
 def serve(listen: str | None, log_format: str, log_level: str) -> None:
     """Serve the HTTP intake, console and metrics. Runs no rules; SIGHUP reloads the config."""
-    import structlog
-
-    from bridge.cli import logs
     from bridge.engine import runtime
     from bridge.engine.systemd import Notifier
     from bridge.web.cache import in_background
@@ -35,7 +34,7 @@ def serve(listen: str | None, log_format: str, log_level: str) -> None:
 
     logs.set_up(log_format, log_level)
     runtime.tune()
-    log, notifier, load = structlog.get_logger(), Notifier(), config_loader()
+    notifier, load = Notifier(), config_loader()
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: signals.put(number))
@@ -62,9 +61,7 @@ def serve(listen: str | None, log_format: str, log_level: str) -> None:
 
 
 def _reload(server: "WebServer", load: "Callable[[], Config]", notifier: "Notifier") -> None:
-    import structlog
-
-    log, environment = structlog.get_logger(), dict(os.environ)
+    environment = dict(os.environ)
     notifier.reloading()
     try:
         server.reload(load())

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
-import structlog
-
+from bridge import log
 from bridge.config import Config, Rule
 from bridge.config.load import code_faults, housekeeping_rules, unresolved
 from bridge.contracts import WINDOW, BridgeError, ConfigError, Down
@@ -32,8 +31,6 @@ CLOSE_WITHIN = 6.0  # seconds after stop_timeout, for connections and processes
 SIGN_OFF_WITHIN = 3.0  # and then for the last words to the store
 EXIT_WITHIN = 3.0  # and then for the interpreter to end
 DEAD_AFTER = 120.0  # a loop silent for this long no longer feeds the watchdog
-
-log = structlog.get_logger()
 
 
 class Daemon:

@@ -5,16 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-import structlog
-
+from bridge import log
 from bridge.contracts import BridgeError
 from bridge.engine.running import Running
 from bridge.engine.state import state_of
 from bridge.store import progress
 from bridge.store.lease import Lease
 from bridge.store.progress import Control, WorkerState
-
-log = structlog.get_logger()
 
 
 class Heartbeat:

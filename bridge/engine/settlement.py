@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-import structlog
-
+from bridge import log
 from bridge.contracts import BridgeError, Delivery, Done, Down, Outcome, Setback, Unavailable
 from bridge.engine.feed import Feed
 from bridge.engine.outage import Fault
@@ -19,8 +18,6 @@ from bridge.transports.database.deliveries import last_kind, past_of
 from bridge.transports.database.source import RowSource
 
 LOGGED_A_MINUTE = 20  # failures of one rule; the store has them all
-
-log = structlog.get_logger()
 
 
 class Settlement:

@@ -6,16 +6,13 @@ import uuid
 from bisect import bisect_left
 from collections import Counter
 
-import structlog
-
+from bridge import log
 from bridge.store.progress import DrainReport
 
 LINGER = 1.0  # seconds of quiet that end a drain, so that a trickle is not a report for each message
 COUNTS = ("delivered", "duplicates", "dropped", "retried", "dead")
 BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)  # seconds from taking a message to its delivery
 _BUCKET_NAMES = (*(f"within {limit:g}" for limit in BUCKETS), "within inf")
-
-log = structlog.get_logger()
 
 
 class Tally:

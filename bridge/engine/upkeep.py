@@ -4,8 +4,7 @@ import threading
 import time
 from contextlib import suppress
 
-import structlog
-
+from bridge import log
 from bridge.config import Config
 from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
@@ -18,8 +17,6 @@ from bridge.store.counts import Counts
 PRUNE_EVERY = 60.0
 VACUUM_EVERY = 10.0  # or longer, so that it takes a twentieth of the time at most
 GRACE = 600.0  # receipts outlive a long stop by this much, so that its redeliveries still meet them
-
-log = structlog.get_logger()
 
 
 class Upkeep:

@@ -4,8 +4,7 @@ import threading
 import time
 from contextlib import suppress
 
-import structlog
-
+from bridge import log
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery, Down
 from bridge.engine.feed import Feed
 from bridge.engine.outage import Outage
@@ -19,8 +18,6 @@ BATCH = WINDOW // 4  # so that one batch is read while others are being confirme
 GATHER = 0.05
 PROBE_BATCH = 16
 SURVEY_EVERY = 5.0
-
-log = structlog.get_logger()
 
 
 class Worker:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import structlog
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -11,6 +10,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
+from bridge import log
 from bridge.contracts import BridgeError
 from bridge.web import api, metrics
 from bridge.web.console import actions, messages, pages, session
@@ -28,8 +28,6 @@ _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"same-origin"),
 ]
-
-log = structlog.get_logger()
 
 
 async def _alive(request: Request) -> Response:

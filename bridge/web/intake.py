@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import Counter
 
-import structlog
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
+from bridge import log
 from bridge.contracts import BridgeError, Delivery, Down, Reject, Setback
 from bridge.operations.post import prepare
 from bridge.tasks.http_headers import from_headers
@@ -20,8 +20,6 @@ from bridge.web.service import Service
 MOST_REQUESTS = 2000
 MAX_KEY = 500
 _ACCEPTED = {"type": "http.response.start", "status": 204}, {"type": "http.response.body"}
-
-log = structlog.get_logger()
 
 
 class Lane:

@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 from typing import Self
 
-import structlog
 import uvicorn
 
+from bridge import log
 from bridge.config import Config
 from bridge.config.server import parse_listen
 from bridge.contracts import BridgeError, ConfigError, Down
@@ -24,8 +24,6 @@ from bridge.web.service import Service
 STOP_WITHIN = 3  # seconds for the requests under way
 SHORT_SECRET = 16
 RETIRE_AFTER = 600.0  # by when the uploads that began under the config before have ended
-
-log = structlog.get_logger()
 
 
 def _bind(address: str, key: str) -> socket.socket:

@@ -15,7 +15,7 @@ LAYERS = [
     "values",
     "message",
     "contracts",
-    "secrets settings pool expressions filters",
+    "log secrets settings pool expressions filters",
     "store",
     "transports",
     "steps tasks",

@@ -418,7 +418,7 @@ def test_drained_sees_through_transactions(topic):
     assert q.probe() == 0
 
 
-def test_records_deleted_unread_are_logged_and_not_waited_for(topic, capfd):
+def test_records_deleted_unread_are_logged_and_not_waited_for(topic, caplog):
     q = topic()
     put(q, numbers(5))
     source, admin = q.source(), AdminClient(plain(q))
@@ -430,7 +430,7 @@ def test_records_deleted_unread_are_logged_and_not_waited_for(topic, capfd):
         assert source.backlog() == 1
         source.ack(take(1))
         assert source.drained()
-    assert "deleted unread" in "".join(capfd.readouterr())
+    assert "deleted unread" in caplog.text
 
 
 def test_start_latest_skips_only_what_was_there_at_first(topic):

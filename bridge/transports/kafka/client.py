@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
+from bridge import log
 from bridge.contracts import ConfigError
 from bridge.secrets import redact
 from bridge.transports.kafka.settings import KafkaQueue
@@ -28,13 +29,11 @@ class _Log:
     def log(self, level: int, form: str, facility: str, client: str, text: str) -> None:
         skipped = facility == "OFFSET" and level >= logging.WARNING
         if skipped or self._debug:
-            import structlog  # slow to import, and seldom needed
-
-            log = structlog.get_logger().bind(queue=self._key, detail=redact(text))
+            fields = {"queue": self._key, "detail": redact(text)}
             if skipped:
-                log.warning("Kafka no longer has the group's position; records may have been deleted unread")
+                log.warning("Kafka no longer has the group's position; records may have been deleted unread", **fields)
             else:
-                log.info("librdkafka", facility=facility)
+                log.info("librdkafka", **fields, facility=facility)
 
 
 def build(kind: Callable[[dict[str, Any]], Client], queue: KafkaQueue, defaults: Mapping[str, Any]) -> Client:

@@ -5,11 +5,10 @@ from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any
 
-import structlog
 from starlette.datastructures import UploadFile
 from starlette.responses import Response
 
-from bridge import values
+from bridge import log, values
 from bridge.config.timing import parse_rate
 from bridge.contracts import BridgeError
 from bridge.message import to_millis
@@ -27,8 +26,6 @@ from bridge.web.refusals import Refusal, refusal_for
 WAIT = 3.0  # seconds, after which a large action goes on by itself
 DONE = {"replay": "Replayed {}.", "delete": "Deleted {}.", "now": "Made {} due now.", "reject": "Gave up on {}."}
 ALLOWED = {"backlog": ("delete",), "retrying": ("now", "reject", "delete"), "dead": ("replay", "delete")}
-
-log = structlog.get_logger()
 
 
 def _checked(place: Place, action: str | None) -> Any:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote
 
-import structlog
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
@@ -14,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from bridge import log
 from bridge.contracts import BridgeError
 from bridge.operations.context import Context
 from bridge.web import uploads
@@ -23,8 +23,6 @@ from bridge.web.refusals import Refusal, refusal_for
 from bridge.web.service import Service, service_of
 
 MAX_FIELD = 8 * 2**20
-
-log = structlog.get_logger()
 
 
 def _cookie(request: Request, name: str) -> str:
