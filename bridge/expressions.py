@@ -13,6 +13,7 @@ from pydantic import PlainValidator, ValidationInfo
 
 from bridge import secrets, values
 from bridge.contracts import Reject
+from bridge.display import plural
 from bridge.message import Message
 from bridge.settings import TEXT_SCHEMA, folder_of
 
@@ -147,7 +148,7 @@ def _prepare(node: Any) -> Any:
             raise ValueError(f"JMESPath has no function {node['value']}()")
         wanted, given = len(known["signature"]), len(node["children"])
         if given < wanted or (given > wanted and not known["signature"][-1].get("variadic")):
-            raise ValueError(f"{node['value']}() takes {wanted} argument{'s' * (wanted != 1)}, not {given}")
+            raise ValueError(f"{node['value']}() takes {plural(wanted, 'argument')}, not {given}")
     return node
 
 

@@ -90,14 +90,6 @@ def parse_duration(value: Any) -> float:
     return seconds
 
 
-def span(seconds: float) -> str:
-    """A duration for people: "45s", "12m", "3h 20m", "2d 4h"."""
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
-    if hours >= 24:
-        return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}h {minutes % 60}m" if hours else f"{minutes}m" if minutes else f"{max(0, int(seconds))}s"
-
-
 def parse_size(value: Any) -> int:
     size = value if type(value) is int else _amount(str(value), _BYTES)
     if size is None or not 1 <= size < 2**63:

@@ -9,7 +9,8 @@ import click
 
 from bridge.cli.messages import content_of, content_options, print_message
 from bridge.cli.options import completer, config_options, json_option, open_bridge
-from bridge.cli.output import complain, local, plural, print_json, print_table, say
+from bridge.cli.output import complain, local, print_json, print_table, say
+from bridge.display import plural
 
 if TYPE_CHECKING:
     from bridge.operations.context import Context
@@ -153,12 +154,12 @@ def replay(
     parameters: dict[str, Any],
 ) -> None:
     """Give them back to their own rule, with their attempts reset. --body, --file and -p edit a single one first."""
-    from bridge.config.timing import parse_rate
+    from bridge.config.timing import parse_replay_rate
     from bridge.operations import rows
     from bridge.operations.context import shell_user
 
     try:
-        per_second = rate and parse_rate(rate if "/" in rate else f"{rate}/s")
+        per_second = rate and parse_replay_rate(rate)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--rate") from None
     content = content_of(body, file)

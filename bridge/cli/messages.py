@@ -8,8 +8,9 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from bridge.cli.options import F, completer, config_loader, config_options, json_option, open_bridge
-from bridge.cli.output import complain, plural, print_json, say
+from bridge.cli.output import complain, print_json, say
 from bridge.contracts import BridgeError
+from bridge.display import describe, plural
 from bridge.message import MAX_BODY, Message, to_json
 
 if TYPE_CHECKING:
@@ -104,8 +105,6 @@ def _checked_first(file: IO[bytes]) -> Iterator[Message]:
 
 
 def print_message(item: "Stored | Message") -> None:
-    from bridge.tasks.dump import describe
-
     if isinstance(item, Message):
         return click.echo(describe(item, "message"))
     where = f"{item.row} in {item.queue}, {'in work' if item.in_work else item.state}"
@@ -160,8 +159,6 @@ def try_(rule: str, jsonl: Any, as_json: bool) -> None:
         if as_json:
             print_json([result.to_json()])
             continue
-        from bridge.tasks.dump import describe
-
         heading = f"message {number}: {result.summary()}"
         click.echo(describe(result.message, heading)) if result.message else say(heading)
     sys.exit(int(failed))

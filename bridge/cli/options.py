@@ -55,9 +55,9 @@ def config_options(command: F) -> F:
 
 
 def config_path() -> Path:
-    return Path(
-        click.get_current_context().meta.get("config") or os.environ.get("QUEUE_BRIDGE_CONFIG") or "bridge.toml"
-    )
+    from bridge.config.files import config_file
+
+    return config_file(click.get_current_context().meta.get("config"))
 
 
 def config_loader(*, thorough: bool = False) -> "Callable[[], Config]":

@@ -1,6 +1,5 @@
 """Results for a terminal. Text from messages and errors is escaped, so that it cannot steer the terminal."""
 
-import json
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -8,6 +7,7 @@ from typing import Any
 
 import click
 
+from bridge.display import json_line, span
 from bridge.secrets import redact
 from bridge.values import printable
 
@@ -23,13 +23,9 @@ def complain(text: str) -> None:
     click.echo(printable(redact(text)), err=True)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun[:-1] + 'ie' if noun.endswith('ry') else noun}s"
-
-
 def print_json(rows: Iterable[Any]) -> None:
     for row in rows:
-        sys.stdout.write(json.dumps(row) + "\n")
+        sys.stdout.write(json_line(row) + "\n")
     sys.stdout.flush()
 
 
@@ -39,8 +35,6 @@ def local(time: str | datetime | None) -> str:
 
 
 def ago(time: str | None) -> str:
-    from bridge.settings import span
-
     return span((datetime.now(UTC) - datetime.fromisoformat(time)).total_seconds()) if time else ""
 
 

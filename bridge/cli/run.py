@@ -9,8 +9,9 @@ import click
 
 from bridge.cli import logs
 from bridge.cli.options import F, completer, config_loader, config_options
-from bridge.cli.output import complain, plural
+from bridge.cli.output import complain
 from bridge.contracts import BridgeError
+from bridge.display import plural
 
 if TYPE_CHECKING:
     from bridge.engine.daemon import Daemon

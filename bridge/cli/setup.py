@@ -7,9 +7,10 @@ from importlib.resources import files
 import click
 
 from bridge.cli.options import config_loader, config_options, config_path, open_bridge
-from bridge.cli.output import complain, plural, say
+from bridge.cli.output import complain, say
 from bridge.cli.run import listen_option
 from bridge.contracts import BridgeError
+from bridge.display import plural
 
 
 @click.command()

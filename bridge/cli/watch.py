@@ -8,6 +8,7 @@ import click
 
 from bridge.cli.options import completer, config_options, json_option, open_bridge
 from bridge.cli.output import ago, complain, local, print_json, print_table, say
+from bridge.display import span
 
 
 @click.command()
@@ -34,8 +35,6 @@ def status(rules: Sequence[str], check: bool, as_json: bool) -> None:
 
 
 def print_status(rows: Sequence[dict[str, Any]]) -> None:
-    from bridge.settings import span
-
     tables = {
         "rule": ("state", "since", "delivered", "backlog", "retrying", "dead", "reason"),
         "instance": ("state", "since", "host", "pid", "reason"),
@@ -81,16 +80,17 @@ def reports(rules: Sequence[str], limit: int, as_json: bool) -> None:
 
 
 def print_reports(rows: Sequence[dict[str, Any]]) -> None:
-    counts = ("delivered", "duplicates", "dropped", "retried", "dead")
+    from bridge.engine.tally import COUNTS
+
     print_table(
-        ["RULE", "INSTANCE", "START", "DURATION", *map(str.upper, counts), "STATUS"],
+        ["RULE", "INSTANCE", "START", "DURATION", *map(str.upper, COUNTS), "STATUS"],
         [
             [
                 row["rule"],
                 row["instance"],
                 local(row["start"]),
                 f"{row['duration']:.3f}s",
-                *(row["counts"][name] for name in counts),
+                *(row["counts"][name] for name in COUNTS),
                 row["status"],
             ]
             for row in rows

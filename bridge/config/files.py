@@ -1,11 +1,16 @@
 """Reads the text files that make up a config."""
 
 import io
+import os
 from pathlib import Path
 
 from bridge.contracts import ConfigError
 
 MAX_SIZE = 8 * 2**20
+
+
+def config_file(given: str | os.PathLike[str] | None) -> Path:
+    return Path(given or os.environ.get("QUEUE_BRIDGE_CONFIG") or "bridge.toml")
 
 
 def read_text(path: Path) -> str:

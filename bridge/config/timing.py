@@ -40,6 +40,11 @@ def parse_rate(text: Any) -> float:
     return float(parts[1]) / parse_duration((parts[2] or "1") + parts[3])
 
 
+def parse_replay_rate(given: str | float) -> float:
+    """A replay also takes a bare number, as so many a second."""
+    return parse_rate(f"{given}/s" if re.fullmatch(r"\s*[\d.]+\s*", str(given)) else given)
+
+
 def _attempts(value: Any) -> Any:
     if str(value).lower() == "unlimited":
         return "unlimited"

@@ -12,7 +12,8 @@ from bridge.store.progress import DrainReport
 LINGER = 1.0  # seconds of quiet that end a drain, so that a trickle is not a report for each message
 COUNTS = ("delivered", "duplicates", "dropped", "retried", "dead")
 BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)  # seconds from taking a message to its delivery
-_BUCKET_NAMES = (*(f"within {limit:g}" for limit in BUCKETS), "within inf")
+BUCKET_NAMES = (*(f"within {limit:g}" for limit in BUCKETS), "within inf")
+TOTAL_TIME = "microseconds"  # of all deliveries
 
 
 class Tally:
@@ -45,8 +46,8 @@ class Tally:
             for counter in (self.totals, self._drain, self._unwritten):
                 counter[name] += count
             if seconds is not None:
-                self._unwritten[_BUCKET_NAMES[bisect_left(BUCKETS, seconds)]] += count
-                self._unwritten["microseconds"] += int(seconds * 1e6 * count)
+                self._unwritten[BUCKET_NAMES[bisect_left(BUCKETS, seconds)]] += count
+                self._unwritten[TOTAL_TIME] += int(seconds * 1e6 * count)
 
     def end(self, status: str | None = None) -> None:
         """Ends the drain: without a status, only once it has been quiet for a while; with "", by how it went."""

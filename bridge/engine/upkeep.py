@@ -8,8 +8,8 @@ from bridge import log
 from bridge.config import Config
 from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
+from bridge.display import plural, span
 from bridge.engine.databases import Databases
-from bridge.settings import span
 from bridge.store import alerts, counts, overview, sweeps
 from bridge.store.alerts import Condition
 from bridge.store.counts import Counts
@@ -71,7 +71,7 @@ class Upkeep:
         for name, counted in found.items():
             # Dead letters that a rule reads are its work, unless it leaves them lying.
             if counted.dead and (name not in escalated or (counted.oldest_dead or 0) > config.alerts.outage_after):
-                text = f"{name} has {counted.dead:,} dead letter{'s' * (counted.dead != 1)}"
+                text = f"{name} has {plural(counted.dead, 'dead letter')}"
                 conditions.append(Condition("dead", name, text, counted.dead))
         watched = {config.stored_as(name): queue.overdue_after for name, queue in config.queues.items()}
         for name, limit in watched.items():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from bridge.config import Config, load
+from bridge.config.files import config_file
 from bridge.message import Message
 from bridge.operations import control, rows, status
 from bridge.operations.context import Context, shell_user
@@ -20,7 +21,7 @@ class Bridge:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str] | None = None) -> Self:
-        return cls(load(path or os.environ.get("QUEUE_BRIDGE_CONFIG") or "bridge.toml"))
+        return cls(load(config_file(path)))
 
     def post(self, queue: str, message: Message, *, idempotency_key: str | None = None) -> None:
         """Returns once the message is durable. A key makes a repeat harmless, as in the HTTP intake."""

@@ -11,8 +11,8 @@ from typing import Any
 from bridge.config import Rule
 from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
+from bridge.display import span
 from bridge.operations.context import Context, iso
-from bridge.settings import span
 from bridge.store import counts, overview
 from bridge.store.counts import Counts
 from bridge.store.database import Database, NoStore

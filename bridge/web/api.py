@@ -1,6 +1,5 @@
 """The JSON API: the command line's operations, for a bearer token. Cookies count for nothing here."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from bridge.config.timing import parse_rate
+from bridge.config.timing import parse_replay_rate
+from bridge.display import json_line
 from bridge.message import Message, from_json, to_json
 from bridge.operations import control, records, rows, status
 from bridge.operations.context import Context
@@ -30,7 +30,7 @@ Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return json.dumps(content).encode() + b"\n"  # ASCII, so that no message can steer the terminal of a curl
+        return json_line(content).encode() + b"\n"
 
 
 class Terms(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,7 +59,7 @@ class Order(Terms):
 
 
 class Replay(Order):
-    rate: str | None = None
+    rate: str | int | float | None = None
     edit: dict[str, Any] | None = None
 
 
@@ -197,7 +197,8 @@ def _act(state: State, action: Any, call: Call) -> Any:
     if not isinstance(order, Replay):
         return {"count": rows.act(context, action, selection, who)}
     try:
-        rate, edit = parse_rate(order.rate) if order.rate else None, _editor(order.edit) if order.edit else None
+        rate = None if order.rate is None or order.rate == "" else parse_replay_rate(order.rate)
+        edit = _editor(order.edit) if order.edit else None
     except (ValueError, RecursionError) as error:
         raise Refusal(400, str(error)) from None
     return {"count": rows.replay(context, selection, who, rate, edit)}

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bridge.contracts import BridgeError
-from bridge.engine.tally import BUCKETS, COUNTS
+from bridge.engine.tally import BUCKET_NAMES, BUCKETS, COUNTS, TOTAL_TIME
 from bridge.operations.status import WORST_FIRST
 from bridge.web.service import Snapshot, service_of
 
@@ -43,10 +43,9 @@ def _rules(snapshot: Snapshot) -> Iterator[Metric]:
             state.add_metric([name, word], int(row["state"] == word))
         for outcome in COUNTS:
             counts.add_metric([name, outcome], counters.get(outcome, 0))
-        limits = [*(f"{limit:g}" for limit in BUCKETS), "inf"]
-        within = accumulate(counters.get(f"within {limit}", 0) for limit in limits)
+        within = accumulate(counters.get(bucket, 0) for bucket in BUCKET_NAMES)
         buckets = list(zip([*(str(float(limit)) for limit in BUCKETS), "+Inf"], within, strict=True))
-        times.add_metric([name], buckets, counters.get("microseconds", 0) / 1e6)
+        times.add_metric([name], buckets, counters.get(TOTAL_TIME, 0) / 1e6)
     yield from (state, held, counts, times)
 
 

@@ -15,7 +15,7 @@ LAYERS = [
     "values",
     "message",
     "contracts",
-    "log secrets settings pool expressions filters",
+    "display log secrets settings pool expressions filters",
     "store",
     "transports",
     "steps tasks",

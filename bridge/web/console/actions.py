@@ -9,8 +9,9 @@ from starlette.datastructures import UploadFile
 from starlette.responses import Response
 
 from bridge import log, values
-from bridge.config.timing import parse_rate
+from bridge.config.timing import parse_replay_rate
 from bridge.contracts import BridgeError
+from bridge.display import plural
 from bridge.message import to_millis
 from bridge.operations import control, records, rows
 from bridge.operations.post import BadMessage
@@ -19,7 +20,6 @@ from bridge.web.cache import in_background
 from bridge.web.console import bodies
 from bridge.web.console.messages import PATIENCE, message_of
 from bridge.web.console.places import Place, place_of
-from bridge.web.console.render import plural
 from bridge.web.console.session import Visit, own_page, route
 from bridge.web.refusals import Refusal, refusal_for
 
@@ -68,7 +68,7 @@ def _confirmed(visit: Visit) -> Response:
     place, action, selection = _proposal(visit)
     text = visit.field("rate").strip()
     try:
-        rate = parse_rate(text if "/" in text else f"{text}/s") if text else None
+        rate = parse_replay_rate(text) if text else None
     except ValueError as error:
         raise Refusal(400, str(error)) from None
     return _carry_out(visit, place, action, selection, rate)

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
-from bridge.settings import span
+from bridge.display import plural, span
 from bridge.values import printable
 
 
@@ -28,10 +28,6 @@ def visible(text: str) -> str:
 
 def cut(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun[:-1] + 'ie' if noun.endswith('ry') else noun}s"
 
 
 def _shown(value: Any) -> Any:

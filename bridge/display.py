@@ -1,0 +1,71 @@
+"""Counts, durations and messages as text, for the commands, the console, the alerts and the dump task."""
+
+import json
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from bridge import values
+from bridge.message import Message, field_to_json
+
+START = 200  # characters of a text body
+_ALWAYS = ("id", "correlation_id", "reply_to", "type", "group", "priority")
+_IF_SET = ("group_seq", "content_type", "content_encoding", "timestamp", "expires_at", "attempt", "hops", "failure")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun[:-1] + 'ie' if noun.endswith('ry') else noun}s"
+
+
+def span(seconds: float) -> str:
+    """A duration for people: "45s", "12m", "3h 20m", "2d 4h"."""
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    if hours >= 24:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}h {minutes % 60}m" if hours else f"{minutes}m" if minutes else f"{max(0, int(seconds))}s"
+
+
+def json_line(value: Any) -> str:
+    """Printable ASCII, so that no message can steer a terminal. msgspec is far quicker, but cannot escape the rest."""
+    with suppress(UnicodeError):
+        line = msgspec.json.format(msgspec.json.encode(value), indent=0).decode("ascii")
+        if "\x7f" not in line:
+            return line
+    return json.dumps(value)
+
+
+def _shown(value: Any) -> str:
+    return "none" if value is None else json.dumps(field_to_json(value), ensure_ascii=False)
+
+
+def _body(message: Message) -> str:
+    body = message.body
+    if body is None:
+        return "none (a tombstone)"
+    summary = f"{len(body):,} bytes, {'text' if message.is_text else 'binary'}, sha256 {sha256(body).hexdigest()}"
+    start = body[: 4 * START + 4].decode(errors="surrogateescape")
+    if not (body and values.is_unicode(start[:START])):
+        return summary
+    return f"{summary}, {'starts' if len(start) > START else 'is'} {_shown(start[:START])}"
+
+
+def describe(message: Message, heading: str = "message") -> str:
+    origin = message.origin
+    pairs = [
+        ("OriginalQueueName", origin and origin.queue),
+        ("OriginalUniqueID", origin and origin.id),
+        ("destination", origin and origin.destination),
+        *((name, getattr(message, name)) for name in _ALWAYS),
+        *((name, value) for name in _IF_SET if (value := getattr(message, name)) is not None),
+        *message.extras.items(),
+    ]
+    lines = [
+        heading,
+        *(f"  {name}={_shown(value)}" for name, value in pairs),
+        f"  parameters: {len(message.parameters)}",
+        *(f"    {name}={_shown(value)}" for name, value in message.parameters.items()),
+        f"  body: {_body(message)}",
+    ]
+    return "\n".join(map(values.printable, lines))
