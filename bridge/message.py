@@ -2,6 +2,8 @@
 
 from base64 import b64decode, b64encode
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from types import NoneType
 from typing import Any
 
 import msgspec
@@ -77,7 +79,8 @@ _KINDS: dict[str, type] = {
     **{"body": bytes, "is_text": bool, "parameters": dict, "extras": dict, "origin": Origin, "failure": Failure},
 }
 _NEVER_NONE = frozenset({"parameters", "extras", "is_text", "attempt", "hops"})
-_SCALARS = frozenset({str, int, bool, float, bytes, type(None)})
+_SCALARS = frozenset({str, int, bool, float, bytes, NoneType})
+_AS_THEY_ARE = frozenset({int, bool, NoneType})  # in the JSON form
 
 
 def from_millis(millis: int) -> datetime:
@@ -92,10 +95,14 @@ def validate(message: Message) -> None:
     """Raises ValueError unless a message made by a user's code is well typed and within the limits."""
     if not isinstance(message, Message):
         raise ValueError(f"expected a Message, not {type(message).__name__}")
-    for name, kind in _KINDS.items():
-        value = getattr(message, name)
-        if value is not None or name in _NEVER_NONE:
-            _check_field(name, value, kind)
+    _check_types(*map(type, msgspec.structs.astuple(message)))
+    if message.timestamp or message.expires_at:
+        _check_zone("timestamp", message.timestamp)
+        _check_zone("expires_at", message.expires_at)
+    if origin := message.origin:
+        _check_type("origin.queue", type(origin.queue), str)
+        if not (isinstance(origin.id, str | None) and isinstance(origin.destination, str | None)):
+            raise ValueError("origin.id and origin.destination must be str or None")
     if message.body and len(message.body) > MAX_BODY:
         raise ValueError(f"the body has {len(message.body):,} bytes; the limit is {MAX_BODY >> 20} MiB")
     if len(message.parameters) > MAX_PARAMETERS:
@@ -110,10 +117,20 @@ def validate(message: Message) -> None:
                 raise ValueError(f"parameter {name!r}: {error}") from None
 
 
-def _check_field(name: str, value: Any, kind: type) -> None:
-    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        raise ValueError(f"{name} must be {kind.__name__}, not {type(value).__name__}")
-    if isinstance(value, datetime) and value.tzinfo is None:
+@lru_cache(256)  # messages come in few shapes
+def _check_types(*types: type) -> None:
+    for name, given in zip(Message.__struct_fields__, types, strict=False):
+        if given is not NoneType or name in _NEVER_NONE:
+            _check_type(name, given, _KINDS[name])
+
+
+def _check_type(name: str, given: type, kind: type) -> None:
+    if not issubclass(given, kind) or (kind is int and given is bool):
+        raise ValueError(f"{name} must be {kind.__name__}, not {given.__name__}")
+
+
+def _check_zone(name: str, time: datetime | None) -> None:
+    if time and time.tzinfo is None:
         raise ValueError(f"{name} needs a time zone")
 
 
@@ -131,7 +148,7 @@ def field_to_json(value: Any) -> Any:
     """One field of a message in the JSON form."""
     if isinstance(value, datetime):
         return value.isoformat()
-    if isinstance(value, Origin | Failure):
+    if isinstance(value, (Origin, Failure)):
         return {name: field_to_json(getattr(value, name)) for name in value.__struct_fields__}
     return values.tag(value)
 
@@ -141,15 +158,17 @@ def field_from_json(name: str, value: Any) -> Any:
     kind = _KINDS.get(name)
     if kind is None:
         raise ValueError(f"unknown field {name!r}; a message has {', '.join(Message.__struct_fields__)}")
-    if value is None and name not in _NEVER_NONE:
-        return None
+    if (value is None and name not in _NEVER_NONE) or (type(value) is kind and kind in (str, int, bool)):
+        return value
     try:
         value = values.untag(value)
         if kind in (datetime, Origin, Failure):
             value = msgspec.convert(value, kind)
     except (msgspec.ValidationError, ValueError) as error:
         raise ValueError(f"{name}: {error}") from None
-    _check_field(name, value, kind)
+    _check_type(name, type(value), kind)
+    if kind is datetime:
+        _check_zone(name, value)
     return value
 
 
@@ -161,7 +180,8 @@ def to_json(message: Message) -> dict[str, Any]:
     except UnicodeDecodeError:
         form = {"body_base64": b64encode(message.body or b"").decode()}
     for name in Message.__struct_fields__[1:]:
-        form[name] = field_to_json(getattr(message, name))
+        value = getattr(message, name)
+        form[name] = value if type(value) in _AS_THEY_ARE else field_to_json(value)
     return form
 
 
