@@ -13,6 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from bridge import log
 from bridge.contracts import BridgeError
 from bridge.web import api, metrics
+from bridge.web.brake import Brake
 from bridge.web.console import actions, messages, pages, session
 from bridge.web.intake import Intake
 from bridge.web.refusals import Refusal, refusal_for
@@ -48,12 +49,17 @@ async def _refuse(request: Request, error: Exception) -> Response:
     refusal = refusal_for(error)
     if request.url.path.startswith("/api/"):
         return api.Json({"error": refusal.reason}, refusal.status, refusal.headers)
+    return _as_text(refusal)
+
+
+def _as_text(refusal: Refusal) -> Response:
     return PlainTextResponse(refusal.reason + "\n", refusal.status, refusal.headers)
 
 
 class App:
     def __init__(self, service: Service) -> None:
         self._intake = Intake()
+        self._brake = Brake()
         routes = [
             Route("/healthz", _alive),
             Route("/readyz", _ready),
@@ -73,6 +79,8 @@ class App:
 
         async def send_guarded(event: Message) -> None:
             if event["type"] == "http.response.start":
+                if event["status"] == 401:
+                    await self._brake.hold(scope["client"] and scope["client"][0])
                 caching = b"no-cache" if path.startswith("/static/") else b"no-store"
                 event["headers"] = [*event["headers"], *_HEADERS, (b"cache-control", caching)]
             await send(event)
@@ -82,6 +90,8 @@ class App:
                 await self._intake.handle(self.service, path[8:-9], scope, receive, send)
             else:
                 await self._rest({**scope, "service": self.service}, receive, send_guarded)
+        except Refusal as refusal:  # the intake's, which no longer counts it among its requests
+            await _as_text(refusal)(scope, receive, send_guarded)
         except Exception:
             log.exception("internal error", path=path)
             raise

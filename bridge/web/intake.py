@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import Counter
 
-from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from bridge import log
@@ -85,13 +84,14 @@ class Intake:
         self._requests = 0
 
     async def handle(self, service: Service, name: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """Raises Refusal, for the caller to send."""
         self._requests += 1
         try:
             await self._take(service, name, scope, receive)
         except Refusal as refusal:
             is_known = name in service.config.queues or name in service.config.topics
             self.answers[name if is_known else "", refusal.status] += 1
-            await PlainTextResponse(refusal.reason + "\n", refusal.status, refusal.headers)(scope, receive, send)
+            raise
         else:
             self.answers[name, 204] += 1
             for event in _ACCEPTED:

@@ -32,6 +32,14 @@ def test_two_edits_at_once_deliver_one_version(served, fail, name):
     assert {"who": "ops", "action": "edit and replay"}.items() <= served.api("/actions")["actions"][0].items()
 
 
+@pytest.mark.parametrize("rate", ["100/s", "100", 100])
+def test_a_rate_may_be_a_bare_number(served, fail, name, rate):
+    (letter,) = fail(rejected(name, "too fast"))
+    assert "not a rate" in served.api("/dead/replay", {"ids": [letter["row"]], "rate": 0}, 400)["error"]
+    assert served.api("/dead/replay", {"ids": [letter["row"]], "rate": rate, "edit": {"parameters": {}}})["count"] == 1
+    assert delivered(served, name)
+
+
 def test_dead_letters_are_listed_grouped_and_deleted(served, fail):
     fail(*(rejected(f"paged-{n}", f"paged order {n}00 is unknown", bytes(70_000 * (n == 4))) for n in range(1, 5)))
     first = served.api("/dead?error=PAGED&limit=3")

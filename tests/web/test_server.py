@@ -2,11 +2,14 @@ import re
 import signal
 import socket
 import ssl
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import urllib3
 
+from bridge.web import brake
 from tests.brokers import certificates
 from tests.support import eventually
 from tests.web.client import SECRETS, Served, tokens
@@ -114,3 +117,22 @@ def test_every_answer_forbids_framing_and_foreign_content(served, path):
     assert "frame-ancestors 'none'" in headers["Content-Security-Policy"]
     assert "default-src 'none'" in headers["Content-Security-Policy"]
     assert headers["X-Content-Type-Options"] == "nosniff"
+
+
+def test_wrong_tokens_are_slowed_down_and_a_right_one_gets_in_meanwhile(site):
+    site.configure(f"[queues.IN]\n[server]\n{tokens('IN')}")
+    served = Served(site)
+    assert {served.post("IN", token="wrong").status for _ in range(brake.FREE_A_MINUTE)} == {401}
+    assert "wrong tokens" not in served.instance.log
+
+    def held(path):
+        started, form = time.monotonic(), {"Content-Type": "application/x-www-form-urlencoded"}
+        assert served.request("POST", path, "wrong", form, body="token=wrong").status == 401
+        return time.monotonic() - started
+
+    with ThreadPoolExecutor() as threads:
+        waits = threads.map(held, ["/queues/IN/messages", "/api/dead/replay", "/login"])
+        served.instance.logged("many wrong tokens")
+        assert served.post("IN").status == 204 and served.sign_in().welcome.status == 303
+    assert min(waits) > brake.WAIT / 2
+    assert served.instance.log.count("many wrong tokens") == 1
