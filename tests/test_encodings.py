@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from bridge import Failure, Message, Origin, values
 from bridge.contracts import Delivery
+from bridge.display import json_line
 from bridge.message import from_json, to_json
 from bridge.store import rows
 from bridge.transports import envelope
@@ -54,6 +55,12 @@ def test_only_what_json_lacks_is_tagged():
 @given(messages)
 def test_the_json_form_is_complete(message):
     assert from_json(json.loads(json.dumps(to_json(message)))) == message
+
+
+@given(messages | st.builds(Message, st.text(st.characters(codec="ascii"))))
+def test_a_json_line_is_printable_ascii(message):
+    line = json_line(to_json(message))
+    assert line.isascii() and line.isprintable() and from_json(json.loads(line)) == message
 
 
 @given(messages)

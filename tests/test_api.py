@@ -1,0 +1,34 @@
+"""What the Python API says to a caller's mistakes."""
+
+from datetime import datetime
+
+import pytest
+
+from bridge import Bridge, BridgeError, Message, Origin
+
+MISTAKES = {
+    "open one with Bridge.from_file": lambda bridge: Bridge("bridge.toml"),
+    "path must be text or a Path": lambda bridge: Bridge.from_file(7),
+    "queue must be text": lambda bridge: bridge.post(Message(), "A"),
+    "expected a Message, not bytes": lambda bridge: bridge.post("A", b"x"),
+    "idempotency_key must be text": lambda bridge: bridge.post("A", Message(), idempotency_key=7),
+    "messages must be an iterable": lambda bridge: bridge.post_many("A", Message()),
+    "priority must be int, not bool": lambda bridge: bridge.post("A", Message(priority=True)),
+    "parameters must be dict": lambda bridge: bridge.post("A", Message(parameters=None)),
+    "expires_at needs a time zone": lambda bridge: bridge.post("A", Message(expires_at=datetime(2030, 1, 1))),
+    "origin.id .* must be str": lambda bridge: bridge.post("A", Message(origin=Origin("A", 7))),
+    "limit must be a whole number": lambda bridge: bridge.peek("A", limit="10"),
+    "id must be text": lambda bridge: bridge.delete("A", ["row-1"]),
+    "rule must be text": lambda bridge: bridge.pause(None),
+    "since must be a datetime": lambda bridge: bridge.dead(since=3600),
+    "ids must be text, or a list": lambda bridge: bridge.replay(ids=None),
+    "unknown argument 'id'; choose by ids": lambda bridge: bridge.replay(id="row-1"),
+    "rate must be so many a second": lambda bridge: bridge.replay(rate=-1),
+}
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_wrong_argument_is_named(site, line):
+    site.configure("[queues.A]")
+    with site.api() as bridge, pytest.raises(BridgeError, match=line):
+        MISTAKES[line](bridge)
