@@ -9,7 +9,7 @@ from bridge.contracts import BridgeError
 from bridge.operations.context import Context
 from bridge.operations.status import backlog_of
 from bridge.secrets import Url
-from bridge.store.database import NoStore, sqlite_path
+from bridge.store.database import NoStore, sqlite_obstacle
 from bridge.transports.database import SqlQueue
 from bridge.transports.queue import Queue
 
@@ -27,8 +27,8 @@ def try_connections(config: Config) -> Iterator[tuple[str, str | None]]:
         def attempt(queue: Queue | None) -> str | None:
             url = queue.url if queue else config.store.url
             try:
-                if url.scheme == "sqlite" and not sqlite_path(url).parent.is_dir():
-                    return f"{url.key}: the folder {sqlite_path(url).parent} does not exist"
+                if url.scheme == "sqlite" and (obstacle := sqlite_obstacle(url)):
+                    return f"{url.key}: {obstacle}"
                 with suppress(NoStore):  # `run` and `post` will make it
                     backlog_of(context, queue) if queue else context.store.prepare()
             except BridgeError as error:

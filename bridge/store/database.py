@@ -1,5 +1,6 @@
 """Connections and transactions, with the differences between SQLite and PostgreSQL kept out of the callers."""
 
+import os
 import sqlite3
 import threading
 import uuid
@@ -29,6 +30,19 @@ def sqlite_path(url: Url) -> Path:
     if not path or path == ":memory:":
         raise ConfigError(f"{url.key}: write sqlite:///relative.db or sqlite:////absolute.db")
     return url.folder / path
+
+
+def sqlite_obstacle(url: Url) -> str | None:
+    """Why the file cannot be written, if its place shows that. SQLite says only "unable to open" or "readonly"."""
+    path = sqlite_path(url)
+    if os.path.isdir(path):
+        return f"{path} is a folder; name a file in it"
+    if not os.path.isdir(path.parent):
+        return f"the folder {path.parent} does not exist, or this user may not enter it"
+    for kind, place in (("folder", path.parent), ("file", path)):  # the journal goes beside the file
+        if os.path.exists(place) and not os.access(place, os.W_OK):
+            return f"the {kind} {place} is read-only for this user"
+    return None
 
 
 def create_engine(url: Url, **options: Any) -> sa.Engine:
@@ -195,6 +209,9 @@ class Database:
             sqlite_refused = isinstance(cause, sqlite3.IntegrityError | sqlite3.DataError)
             if sqlite_refused or state.startswith(("22", "23", "54", "P0")):
                 raise Reject(f"{self.url.key}: the database refused it: {text}") from error
+            cannot_open = getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY"))
+            if cannot_open and (obstacle := sqlite_obstacle(self.url)):
+                raise Down(f"{self.url.key}: {obstacle}") from error
             where = sqlite_path(self.url) if self.is_sqlite else self.url.address()
             if state == "42501" and self._id is None:
                 text += "; a DBA can run the SQL from `queue-bridge schema print`, and grant its tables to this role"

@@ -2,9 +2,10 @@ import subprocess
 import uuid
 from urllib.parse import urlsplit
 
+import pytest
 from click.testing import CliRunner
 
-from bridge import Message
+from bridge import BridgeError, Message
 from bridge.cli import main
 from bridge.store.schema import VERSION
 from tests.clients import RowClient
@@ -117,3 +118,10 @@ def test_pruning_leaves_only_what_is_in_use(site, store_url):
     site.start()
     wanted = {"receipts": 0, "reports": 0, "instances": 1, "workers": 1, "counters": 0, "messages": 5}
     eventually(lambda: rows() == wanted, what=rows)
+
+
+@pytest.mark.parametrize(("path", "cause"), [("gone/a.db", "the folder .*/gone does not exist"), (".", "is a folder")])
+def test_an_sqlite_store_in_the_wrong_place_says_why(site, path, cause):
+    site.configure(f'{COPY}[store]\nurl = "sqlite:///{path}"')
+    with pytest.raises(BridgeError, match=f"^store.url: .*{cause}"):
+        site.post("A", [Message()])
