@@ -15,7 +15,7 @@ from bridge import secrets, values
 from bridge.contracts import Reject
 from bridge.display import plural
 from bridge.message import Message
-from bridge.settings import TEXT_SCHEMA, folder_of
+from bridge.settings import TEXT_SCHEMA, as_written, folder_of
 
 NAMES = Message.__struct_fields__
 NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
@@ -297,7 +297,7 @@ def expanded_template(value: Any, info: ValidationInfo) -> Template:
     def fill(reference: re.Match[str]) -> str:
         return double_braces(secrets.expand(reference[0], folder_of(info)))
 
-    return Template.from_config(secrets.REFERENCE.sub(fill, value) if isinstance(value, str) else value)
+    return Template.from_config(secrets.REFERENCE.sub(fill, as_written(value)) if isinstance(value, str) else value)
 
 
 ExpressionField = Annotated[Expression, PlainValidator(Expression.from_config), TEXT_SCHEMA]

@@ -41,9 +41,12 @@ def _look_up(reference: re.Match[str], folder: Path) -> str:
             copy = Path(os.environ["CREDENTIALS_DIRECTORY"], f"{path.parent.name}_{path.name}")
             path = copy if copy.exists() else path
         try:
-            return path.read_text("utf-8-sig").rstrip("\r\n")
+            text = path.read_text("utf-8-sig").rstrip("\r\n")
         except (OSError, UnicodeError) as error:
             raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 'not UTF-8 text')}") from None
+        if "\0" in text:
+            raise ValueError(f"cannot use {path}: it has a zero character; save it as UTF-8")
+        return text
     if not re.fullmatch(r"[\w.-]+", name):
         raise ValueError("expected ${NAME} or ${file:PATH}; there are no default values")
     if name not in os.environ:

@@ -47,7 +47,8 @@ def key_of(info: ValidationInfo) -> str:
     return str((info.context or {}).get("key", ""))
 
 
-def _string(value: Any) -> str:
+def as_written(value: Any) -> str:
+    """Text from the config, checked, with its ${...} still in it."""
     if not isinstance(value, str):
         raise ValueError("expected text in quotes")
     if "\0" in value:
@@ -60,14 +61,14 @@ def _string(value: Any) -> str:
 
 
 def _text(value: Any, info: ValidationInfo) -> str:
-    return secrets.expand(_string(value), folder_of(info))
+    return secrets.expand(as_written(value), folder_of(info))
 
 
 def _lazy(kind: type[secrets.Secret]) -> PlainValidator:
     def build(value: Any, info: ValidationInfo) -> secrets.Secret:
         if isinstance(value, kind):
             return value
-        return kind(_string(value), folder_of(info), f"{key_of(info)}.{info.field_name}")
+        return kind(as_written(value), folder_of(info), f"{key_of(info)}.{info.field_name}")
 
     return PlainValidator(build)
 

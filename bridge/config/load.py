@@ -19,8 +19,7 @@ from bridge.config.rules import Rules
 from bridge.config.server import Server
 from bridge.contracts import ConfigError
 from bridge.settings import Settings
-from bridge.steps import Step
-from bridge.tasks import Task
+from bridge.tasks.base import Action
 
 TABLES = ("store", "daemon", "connections", "queues", "topics", "defaults", "rules", "alerts", "server")
 _INNER_TABLES = ("tls", "sasl", "options", "arguments", "subscriptions", "from", "to", "task", "retry", "for_each")
@@ -70,7 +69,7 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
     )
     check_relations(config, faults, [*queues.tables, *topics])
     if thorough:
-        faults.lines |= dict.fromkeys(_missing(config))
+        faults.lines |= dict.fromkeys(_missing(config, rules.parts))
     faults.raise_any()
     return config
 
@@ -136,19 +135,19 @@ def unresolved(found: Iterable[secrets.Secret]) -> list[str]:
     return sorted(faults)
 
 
-def _code(rules: Iterable[Rule]) -> list[Step | Task]:
-    return [part for rule in rules for part in (*rule.steps, rule.target) if isinstance(part, Step | Task)]
-
-
 def code_faults(rules: Iterable[Rule]) -> list[str]:
     """The modules, programs and certificates that the rules' steps and tasks lack."""
-    distinct = {(part.key, repr(part)): part for part in _code(rules)}  # each may cost a process; for_each repeats them
+    return _lacking(part for rule in rules for part in (*rule.steps, rule.target) if isinstance(part, Action))
+
+
+def _lacking(actions: Iterable[Action]) -> list[str]:
+    distinct = {(part.key, repr(part)): part for part in actions}  # each may cost a process; for_each repeats them
     return [fault for part in distinct.values() for fault in part.faults()]
 
 
-def _missing(config: Config) -> list[str]:
-    parts: list[Settings] = [config.store, config.server, *config.queues.values(), *_code(config.rules.values())]
-    faults = unresolved(secret for part in parts for secret in part.secrets()) + code_faults(config.rules.values())
+def _missing(config: Config, actions: list[Action]) -> list[str]:
+    parts: list[Settings] = [config.store, config.server, *config.queues.values(), *actions]
+    faults = unresolved(secret for part in parts for secret in part.secrets()) + _lacking(actions)
     faults += config.server.faults()
     for queue in config.queues.values():
         if tls := getattr(queue, "tls", None):

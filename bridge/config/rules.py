@@ -9,12 +9,12 @@ from bridge.config.faults import Faults, did_you_mean, keys_of
 from bridge.config.files import read_text
 from bridge.config.model import Rule, RuleSettings, Topic
 from bridge.config.queues import Queues
-from bridge.settings import Settings
 from bridge.steps import STEPS
 from bridge.tasks import TASKS, Task
+from bridge.tasks.base import Action
 from bridge.transports.queue import Queue
 
-Part = TypeVar("Part", bound=Settings)
+Part = TypeVar("Part", bound=Action)
 WIRING = {
     "from": 'The source: a queue\'s name, a queue written in place, or { dead = "RULE or QUEUE" }',
     "to": "The queue or topic to copy to, by name or written in place",
@@ -58,6 +58,7 @@ class Rules:
             self.defaults = {}
         self.found: dict[str, Rule] = {}
         self.names: set[str] = set()  # of those with faults too
+        self.parts: list[Action] = []  # their steps and tasks
 
     def add(self, name: str, table: Any) -> None:
         key = f"rules.{name}"
@@ -164,7 +165,11 @@ class Rules:
         """A task or a step: one of its keys tells which."""
         named = [name for name in kinds if isinstance(table, dict) and name in table]
         if len(named) == 1:
-            return self.faults.validate(kinds[named[0]], table, key)
+            part = known = self.faults.validate(kinds[named[0]], table, key)
+            if part is None and named == ["python"]:  # the other keys have no say in whether the function is there
+                known = self.faults.validate(kinds["python"], {"python": table["python"]}, key)
+            self.parts += [known] if known else []
+            return part
         words = table if isinstance(table, dict) else [table]
         hint = "" if named else next(filter(None, (did_you_mean(word, kinds) for word in words)), "")
         self.faults.add(key, f"expected a table with exactly one of the keys {', '.join(kinds)}{hint}")

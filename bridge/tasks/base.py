@@ -10,7 +10,7 @@ from pydantic import AfterValidator, PlainValidator, PrivateAttr, ValidationInfo
 
 from bridge import secrets
 from bridge.contracts import Destination
-from bridge.settings import Duration, Settings, folder_of, key_of
+from bridge.settings import Duration, Settings, as_written, folder_of, key_of
 
 MAX_REASON = 500
 _SENSITIVE = re.compile(r"auth|token|key|secret|pass|cookie|credential|signature", re.I)
@@ -66,6 +66,11 @@ def _named_values(table: Any, info: ValidationInfo) -> dict[str, NamedValue]:
     if not (isinstance(table, dict) and all(isinstance(value, str) for value in table.values())):
         raise ValueError('expected a table such as { NAME = "text" }, with each value in quotes')
     key = f"{key_of(info)}.{info.field_name}"
+    for name, value in table.items():
+        try:
+            as_written(value)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
     return {name: NamedValue(value, folder_of(info), f"{key}.{name}", name) for name, value in table.items()}
 
 

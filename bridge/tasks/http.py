@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, fiel
 
 from bridge import secrets
 from bridge.contracts import ConfigError, Destination, Reject, Retry, Setback, Unavailable
-from bridge.settings import TEXT_SCHEMA, Tls, folder_of, key_of
+from bridge.settings import TEXT_SCHEMA, Tls, as_written, folder_of, key_of
 from bridge.tasks.base import Action, NamedValues, Task, Timeout
 from bridge.tasks.http_url import HttpUrl, with_references
 
@@ -26,7 +26,7 @@ def _status(value: Any) -> str:
 def http_url(value: Any, info: ValidationInfo) -> secrets.Secret:
     if not isinstance(value, str):
         raise ValueError("expected a URL in quotes")
-    url = HttpUrl(value.strip(), folder_of(info), f"{key_of(info)}.{info.field_name}")
+    url = HttpUrl(as_written(value).strip(), folder_of(info), f"{key_of(info)}.{info.field_name}")
     url.check()
     return url
 

@@ -68,6 +68,9 @@ MISTAKES = {
     FROM + 'task = "https://app:hunter22@h"': 'rules.r.task: expected { python = "module:function" }',
     FROM + 'task.pyton = "a:b"': "did you mean 'python'?",
     RULE + 'for_each.file = "nowhere"': "nowhere: No such file or directory",
+    FROM + 'task = { command = ["true"], env.A = "\\u0000" }': "rules.r.task.env: A: cannot hold a zero character",
+    FROM + 'task = { http = "http://h", headers.A = "${B" }': "rules.r.task.headers: A: ${ has no closing }",
+    FROM + 'task.http = "http://app:$PASSWORD@h"': "rules.r.task.http: a variable needs braces",
     RULE + "for_each = []": "rules.r.for_each: has 0 items",
     RULE + '[rules.s]\nfrom = "B"\nto = "A"': "rules: messages would go round for ever, in the cycle ",
     FROM + 'to = "T"\n[topics.T]\nsubscriptions.A = {}': "rules: messages would go round for ever",
@@ -94,6 +97,21 @@ def test_check_lists_every_fault_at_once(site):
     keys = [line.split(": ")[1] for line in site.cli("check", status=2).stderr.splitlines()]
     assert keys[:3] == ["queues.DBQUEUE.overdue_afer", "rules.process.retry.delay", "rules.enrich.retry.schedule"]
     assert {"alerts.to", "store.url", "connections.merlin.tls.ca_file", "server.tokens.crm.secret"} <= set(keys)
+
+
+def test_a_missing_module_shows_beside_the_other_faults_of_its_rule(faults):
+    found = faults(FROM + 'consumers = 0\ntask = { python = "nowhere:handle", timeout = 5 }', thorough=True)
+    assert [line.partition(": ")[0] for line in found] == [
+        "rules.r.consumers",
+        "rules.r.task.timeout",
+        "rules.r.task.python",
+    ]
+
+
+def test_a_file_with_a_zero_in_it_is_no_value(faults, tmp_path):
+    (tmp_path / "token").write_text("abcd", "utf-16-le")
+    (fault,) = faults(FROM + 'task = { command = ["true"], env.A = "${file:token}" }', thorough=True)
+    assert fault.startswith("rules.r.task.env.A: ") and "zero character" in fault
 
 
 def tables_in(value):

@@ -191,6 +191,13 @@ def test_bad_values(keys):
         make_queue("amqp://h", "q", **keys)
 
 
+def test_braces_in_a_variable_are_no_template(monkeypatch):
+    monkeypatch.setenv("SITE", "{eu}")
+    fixed, templated = (make_queue("amqp://h", "q", routing_key=key) for key in ("${SITE}.a", "${SITE}.{type}"))
+    assert (fixed.is_templated, fixed.route) == (False, "{eu}.a")
+    assert templated.is_templated and templated.routing_key.render(Message(type="order")) == "{eu}.order"
+
+
 def test_places():
     assert make_queue("amqp://a:b@h:5672/%2F", "q").place("source") == make_queue("amqp://h", "q").place("destination")
     assert make_queue("amqp://h/other", "q").place("source") != make_queue("amqp://h", "q").place("source")

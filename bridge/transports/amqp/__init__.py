@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from bridge.contracts import Destination, Source
+from bridge.expressions import TemplateField
 from bridge.message import Message
 from bridge.settings import Duration, Size, Text, Tls
 from bridge.transports.queue import Queue
@@ -18,7 +19,9 @@ class AmqpQueue(Queue):
     tls: Tls | None = Field(None, description="Certificates for an amqps:// url")
     exchange: Text = Field("", description="Publish to this exchange; a source binds its queue to it")
     exchange_type: Text = Field("", description="Create a missing exchange with this type: direct, topic, fanout...")
-    routing_key: Text | None = Field(None, description="Fixed, or a template with {JMESPath}; default: the name")
+    routing_key: TemplateField | None = Field(
+        None, description="Fixed, or a template with {JMESPath}; default: the name"
+    )
     binding_keys: tuple[Text, ...] = Field((), description="What a source binds with; default: the routing key")
     create: bool = Field(True, description="Create the queue, durable, if it is missing")
     queue_type: Literal["classic", "quorum"] = Field("classic", description="The type of a queue that is created")
@@ -37,15 +40,6 @@ class AmqpQueue(Queue):
         16 * 2**20, description="The broker's limit on a body; a larger message becomes a dead letter"
     )
 
-    @field_validator("routing_key")
-    @classmethod
-    def _template(cls, text: str | None) -> str | None:
-        if text and "{" in text:
-            from bridge.expressions import Template
-
-            Template(text)
-        return text
-
     @field_validator("name", "exchange", "binding_keys")
     @classmethod
     def _short(cls, value: str | tuple[str, ...]) -> str | tuple[str, ...]:
@@ -62,12 +56,14 @@ class AmqpQueue(Queue):
 
     @property
     def route(self) -> str:
-        """The routing key as written."""
-        return self.name if self.routing_key is None else self.routing_key
+        """The routing key if it is fixed, or else its template."""
+        if self.routing_key is None:
+            return self.name
+        return self.routing_key.text if self.is_templated else self.routing_key.texts[0]
 
     @property
     def is_templated(self) -> bool:
-        return "{" in (self.routing_key or "")
+        return self.routing_key is not None and not self.routing_key.is_fixed
 
     @property
     def is_direct(self) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -21,7 +21,6 @@ from bridge.contracts import (
     Unavailable,
     Unknown,
 )
-from bridge.message import Message
 from bridge.transports.amqp import AmqpQueue, wire
 from bridge.transports.amqp.link import Channel
 from bridge.transports.amqp.mapping import encode
@@ -199,11 +198,7 @@ class AmqpDestination(Destination):
         self._previous: Outlet | None = None
         self._landed: set[Delivery] = set()
         self._size_limit = queue.max_message_size
-        self._render: Callable[[Message], str] | None = None
-        if queue.is_templated:
-            from bridge.expressions import Template
-
-            self._render = Template(queue.route).render
+        self._render = queue.routing_key.render if queue.routing_key and queue.is_templated else None
 
     def open(self, report: Report) -> None:
         if previous := self._previous:
