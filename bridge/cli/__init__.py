@@ -1,5 +1,8 @@
 """The queue-bridge command. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
+
 import click
 
 from bridge.cli import failures, logs, messages, run, serve, setup, watch
@@ -15,6 +18,7 @@ def main() -> None:
     Exit status: 0 done, 1 failed, 2 wrong usage or config, 3 a drain left messages behind.
     """
     logs.set_up("text", "info")
+    atexit.register(gc.freeze)  # collecting all that the libraries defined would be a tenth of a short command
 
 
 for command in (

@@ -2,6 +2,7 @@
 
 import getpass
 from collections.abc import Iterable
+from functools import lru_cache
 
 from bridge.config import Config
 from bridge.config.faults import did_you_mean
@@ -13,6 +14,7 @@ from bridge.store import counts
 from bridge.store.database import Database, NoStore
 
 
+@lru_cache(64)  # rows of one batch have one time
 def iso(millis: int | None) -> str | None:
     return None if millis is None else from_millis(millis).isoformat(timespec="milliseconds")
 

@@ -58,15 +58,16 @@ class Stored:
 
 
 def _stored(database: Database, row: Any) -> Stored:
-    message, _ = rows.decode(row)
+    message = rows.decode(row)[0]
+    # In the order of `browse.read`; taking them by name would cost more than all the rest.
+    *_, id, queue, state, claim, created_at, due_at, attempts, rule, error, failed_at, detail, history, size = row
     if message.id is None and message.origin is None:
-        message.id = automatic_id(database.id, row.id)
-    message.attempt = row.attempts + (row.state != "dead")
-    if row.state != "ready":
-        message.failure = Failure(row.rule or "", row.error or "", row.attempts, from_millis(row.failed_at or 0))
-    queue, times = row.queue.removesuffix(staged("")), (iso(row.created_at), iso(row.due_at))
-    history = read_history(row.history)
-    return Stored(message, f"row-{row.id}", queue, row.state, row.size, *times, bool(row.claim), row.detail, history)
+        message.id = automatic_id(database.id, id)
+    message.attempt = attempts + (state != "dead")
+    if state != "ready":
+        message.failure = Failure(rule or "", error or "", attempts, from_millis(failed_at or 0))
+    queue, times = queue.removesuffix(staged("")), (iso(created_at), iso(due_at))
+    return Stored(message, f"row-{id}", queue, state, size, *times, bool(claim), detail, read_history(history))
 
 
 def find(database: Database, selection: Selection, body_bytes: int | None = None) -> Iterator[Stored]:
