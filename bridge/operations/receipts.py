@@ -34,8 +34,7 @@ class Receipts:
         sent = {key: d.content for key, d in first.items() if d.content and d not in failures}
         if sent:
             with suppress(BridgeError), self._databases.store.transaction() as connection:  # they are durable anyway
-                enqueue.first_times(connection, list(sent), self._keep)
-                enqueue.note_contents(connection, sent)
+                enqueue.first_times(connection, list(sent), self._keep, sent)
         known |= sent
         for delivery, key in keys.items():
             if key not in known:

@@ -12,31 +12,19 @@ from bridge.store import rows
 from bridge.store.database import Database
 from bridge.store.schema import CLOCK, messages, now, receipts
 
-# The keys travel as one value, which costs the driver far less than an array of them.
-_KEYS = {
-    "postgresql": "SELECT substr(CAST(:keys AS BYTEA), n, 16), {now} + :keep "
-    "FROM generate_series(1, CAST(:size AS INTEGER), 16) AS n",
-    "sqlite": "WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 16 FROM s WHERE n + 16 < :size) "
-    "SELECT substr(:keys, n, 16), {now} + :keep FROM s WHERE true",
+# The receipts travel as one value, which costs the driver far less than an array of them.
+_STARTS = {
+    "postgresql": "s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), {width}))",
+    "sqlite": "RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + {width} FROM s WHERE n + {width} < :size)",
 }
-_ISSUE = {
-    dialect: sa.text(
-        f"INSERT INTO bridge_receipts (key, expires_at) {keys.format(now=CLOCK[dialect])} "
-        "ON CONFLICT DO NOTHING RETURNING key"
+_ISSUE = {  # by dialect, and whether each key has its content behind it
+    (dialect, paired): sa.text(
+        f"WITH {starts.format(width=32 if paired else 16)} INSERT INTO bridge_receipts (key, content, expires_at) "
+        f"SELECT substr(:keys, n, 16), {'substr(:keys, n + 16, 16)' if paired else 'NULL'}, {CLOCK[dialect]} + :keep "
+        "FROM s WHERE true ON CONFLICT DO NOTHING RETURNING key"
     )
-    for dialect, keys in _KEYS.items()
-}
-_PAIRS = {
-    "postgresql": "s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), 32))",
-    "sqlite": "RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 32 FROM s WHERE n + 32 < :size)",
-}
-_TIE = {
-    dialect: sa.text(
-        f"WITH {pairs} INSERT INTO bridge_receipts (key, content, expires_at) "
-        "SELECT substr(:pairs, n, 16), substr(:pairs, n + 16, 16), 0 FROM s WHERE true ON CONFLICT (key) "
-        "DO UPDATE SET content = coalesce(bridge_receipts.content, excluded.content) RETURNING key, content"
-    )
-    for dialect, pairs in _PAIRS.items()
+    for dialect, starts in _STARTS.items()
+    for paired in (False, True)
 }
 
 
@@ -55,22 +43,21 @@ def receipt_of(destination: str, delivery: Delivery) -> bytes | None:
     return None if delivery.identity is None else receipt_key(destination, delivery.key)
 
 
-def first_times(connection: sa.Connection, keys: Sequence[bytes | None], keep: float) -> list[bool]:
-    """Writes receipts in the caller's transaction, and tells for each key whether it is new. None always is."""
+def first_times(
+    connection: sa.Connection, keys: Sequence[bytes | None], keep: float, contents: Mapping[bytes, bytes] | None = None
+) -> list[bool]:
+    """Writes receipts in the caller's transaction, and tells for each key whether it is new. None always is.
+
+    With `contents`, each new receipt is tied to the 16 bytes that are there for its key.
+    """
     # Sorted, so that two instances with the same messages cannot deadlock.
-    wanted = b"".join(sorted(filter(None, keys)))
-    if not wanted:
+    ordered = sorted(filter(None, keys))
+    if not ordered:
         return [True] * len(keys)
+    wanted = b"".join([key + contents[key] for key in ordered] if contents else ordered)
     arguments = {"keys": wanted, "size": len(wanted), "keep": int(keep * 1000)}
-    issued = dict.fromkeys(connection.scalars(_ISSUE[connection.dialect.name], arguments).all(), True)
+    issued = dict.fromkeys(connection.scalars(_ISSUE[connection.dialect.name, bool(contents)], arguments).all(), True)
     return [key is None or issued.pop(key, False) for key in keys]
-
-
-def note_contents(connection: sa.Connection, contents: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Ties each receipt to its content, of 16 bytes, unless it has one already. Returns the content that each has."""
-    pairs = b"".join(key + content for key, content in sorted(contents.items()))
-    tied = connection.execute(_TIE[connection.dialect.name], {"pairs": pairs, "size": len(pairs)})
-    return {key: content for key, content in tied}  # noqa: C416
 
 
 def contents_of(connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes]:

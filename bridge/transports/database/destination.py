@@ -79,17 +79,20 @@ class RowDestination(Pool):
         # One COPY is a transaction by itself, which saves two round trips.
         is_one_copy = self.copies_once and not self.database.is_sqlite and not any(keys)
         with self.database.write() if is_one_copy else self.database.transaction() as connection:
-            new = enqueue.first_times(connection, keys, self.keep)
-            self._check_resends(connection, batch, keys)
+            new = self._first_times(connection, batch, keys)
             queues = self.insert(connection, list(compress(encoded, new)))
         self.database.signals.send(queues)
         return new
 
-    def _check_resends(self, connection: Any, batch: list[Delivery], keys: Sequence[bytes | None]) -> None:
+    def _first_times(self, connection: Any, batch: list[Delivery], keys: Sequence[bytes | None]) -> list[bool]:
+        """Raises Conflict. Only what is posted has a content, and then always beside a key."""
         keyed = [(key, d.content) for d, key in zip(batch, keys, strict=True) if key and d.content]
-        first = enqueue.note_contents(connection, dict(reversed(keyed))) if keyed else {}
-        if any(first[key] != content for key, content in keyed):
-            raise Conflict
+        new = enqueue.first_times(connection, keys, self.keep, dict(reversed(keyed)))
+        if keyed and not all(new):
+            first = enqueue.contents_of(connection, [key for key, _ in keyed])
+            if any((first.get(key) or content) != content for key, content in keyed):
+                raise Conflict
+        return new
 
     def encode(self, message: Message) -> Any:
         return rows.encode(self.queue, message)
