@@ -48,7 +48,7 @@ class ActiveMQ(StompBroker):
         """Send persistent messages and return their JMS ids.
 
         A message is a dict with any of: `kind` (text, bytes, map, object, stream or empty), `body`, `properties`,
-        `correlation_id`, `reply_to` (a queue name), `type`, `group` and `priority`.
+        `correlation_id`, `reply_to` (a queue name), `type`, `group` and `priority`. A stream's body may be a list.
         """
         return self._jms("send", queue, messages)
 

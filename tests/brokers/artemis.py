@@ -4,7 +4,7 @@ import shutil
 
 from . import jvm
 from .base import CONFIG
-from .fetch import distribution
+from .fetch import Missing, distribution
 from .process import run
 from .stomp_broker import StompBroker
 
@@ -13,6 +13,13 @@ VERSION = "2.40.0"
 
 class Artemis(StompBroker):
     name = "artemis"
+
+    @property
+    def plain_url(self):
+        """With a login that may not manage."""
+        if self._container:
+            raise Missing("the container has one login")
+        return self.url.replace(f"//{self.user}:", "//plain:")
 
     @classmethod
     def install(cls):
@@ -28,6 +35,9 @@ class Artemis(StompBroker):
             *(f"--no-{protocol}-acceptor" for protocol in ("amqp", "hornetq", "mqtt", "stomp")),
         )
         shutil.copy(CONFIG / "artemis.properties", self.folder / "etc/broker.properties")
+        for file, line in ("users", f"plain = {self.password}"), ("roles", "plain = plain"):
+            with (self.folder / f"etc/artemis-{file}.properties").open("a") as lines:
+                lines.write(f"\n{line}\n")
 
     def _launch(self):
         env = {"JAVACMD": jvm.java(), "JAVA_ARGS": " ".join([*jvm.SERVER, "-Dlog4j2.disableJmx=true"])}

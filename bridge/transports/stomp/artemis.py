@@ -3,18 +3,30 @@
 import json
 from collections.abc import Callable
 from time import monotonic
+from typing import Any, TypeVar
 
-from bridge.transports.stomp import mapping
+import msgspec
+
+from bridge.transports.stomp import garbled, mapping
 from bridge.transports.stomp.classic import Verdict
 from bridge.transports.stomp.connection import Connection, Link, Refused, Silent
 from bridge.transports.stomp.frames import Broken, Frame
 from bridge.transports.stomp.settings import StompQueue
 
+T = TypeVar("T")
+
 _REPLIES = "queue-bridge.replies"
 _CONSUMERS = "listConsumersAsJSON"  # an operation among the counters; it gives what all consumers have in hand
+_DELIVERING = "listDeliveringMessagesAsJSON"
 _IN_HAND = ("messagesInTransit", "messagesAcknowledgedAwaitingCommit")
 _ASK_AGAIN = 3600.0
 _PING_EVERY = 0.5
+_TYPES = {2: "ObjectMessage", 5: "MapMessage", 6: "StreamMessage"}
+_AMQP_TYPES = {"3": 6, "7": 5, "8": 6}  # by JMS_AMQP_ORIGINAL_ENCODING: a sequence, a map, a list
+_UNSURE = (
+    "its text looks like a garbled JMS StreamMessage, and the broker does not tell its type; "
+    "give the login the manage permission and restart"
+)
 
 
 def is_doubtful(frame: Frame) -> bool:
@@ -34,6 +46,11 @@ def verdict(frame: Frame, settings: StompQueue) -> Verdict:
     return 'it shows no body, but may be a JMS Map, Object or Stream; if none is sent, set empty_messages = "deliver"'
 
 
+def number(headers: dict[str, str]) -> str:
+    """The broker's own for the message. The consumer's id comes before it."""
+    return headers["message-id"].rpartition(",")[2]
+
+
 def queue_name(settings: StompQueue) -> str:
     return settings.physical_name if settings.topic is None else f"{settings.owner}.{settings.subscription}"
 
@@ -45,21 +62,31 @@ class Counters:
         self._resource = f"queue.{queue_name(settings)}"
         self._link = Link(settings, "look")
         self._refused_until = 0.0
+        self._has_answered = False
 
     def read(self, *names: str) -> list[int] | None:
-        """None if the broker will not tell."""
+        """None if the broker will not or cannot tell."""
+        try:
+            return self.ask(_count, *names)
+        except Broken:
+            return None
+
+    def ask(self, parse: Callable[[str, Any], T], *names: str) -> list[T] | None:
+        """None if the broker will not tell. Raises Broken if it cannot just now."""
         if monotonic() < self._refused_until:
             return None
         try:
             connection = self._link.connect()
             with connection.turn:
-                return self._ask(connection, names)
-        except (Refused, Silent, ValueError):
-            self._refused_until = monotonic() + _ASK_AGAIN
+                answers = list(map(parse, names, self._ask(connection, names)))
+        except (Refused, Silent, ValueError) as error:
             self._link.release()
-        except Broken:
-            pass
-        return None
+            if isinstance(error, Silent) and self._has_answered:
+                raise
+            self._refused_until = monotonic() + _ASK_AGAIN
+            return None
+        self._has_answered = True
+        return answers
 
     def stranded(self) -> int:
         """Messages that count as being delivered while no consumer has any.
@@ -69,31 +96,87 @@ class Counters:
         counts = self.read("deliveringCount", _CONSUMERS, "deliveringCount")
         return min(counts[0], counts[2]) if counts and not counts[1] else 0
 
-    def _ask(self, connection: Connection, names: tuple[str, ...]) -> list[int]:
+    def _ask(self, connection: Connection, names: tuple[str, ...]) -> list[Any]:
         with connection.mailbox() as (name, mailbox):
             options = {"subscription-type": "MULTICAST", "receipt": name}
             connection.subscribe(_REPLIES, name, "auto", options)
             mailbox.get()
             try:
-                counts = []
+                answers = []
                 for attribute in names:
                     tag = connection.new_name()
-                    kind, body = ("_AMQ_OperationName", "[]") if attribute == _CONSUMERS else ("_AMQ_Attribute", "")
+                    is_operation = attribute in (_CONSUMERS, _DELIVERING)
+                    kind, body = ("_AMQ_OperationName", "[]") if is_operation else ("_AMQ_Attribute", "")
                     request = {"_AMQ_ResourceName": self._resource, kind: attribute, "reply-to": _REPLIES}
                     request |= {"destination": "activemq.management", "correlation-id": tag, "receipt": name}
                     connection.send_frame("SEND", request, body)  # with no content-length, so it is text
                     while (reply := mailbox.get())[1].get("correlation-id") != tag:
                         pass
-                    (count,) = json.loads(reply[2])
-                    if attribute == _CONSUMERS:  # before these fields existed, every consumer counts as busy
-                        count = sum(consumer.get(key, 1) for consumer in json.loads(count) for key in _IN_HAND)
-                    counts.append(int(count))
-                return counts
+                    (answer,) = msgspec.json.decode(reply[2])
+                    answers.append(answer)
+                return answers
             finally:
                 connection.unsubscribe(name)
 
     def close(self) -> None:
         self._link.release()
+
+
+def _count(name: str, answer: Any) -> int:
+    if name == _CONSUMERS:  # before these fields existed, every consumer counts as busy
+        return sum(consumer.get(key, 1) for consumer in json.loads(answer) for key in _IN_HAND)
+    return int(answer)
+
+
+class _Listed(msgspec.Struct):
+    number: int = msgspec.field(name="messageID")
+    type: Any = None  # an AMQP message has none
+
+
+class _Consumer(msgspec.Struct):
+    elements: list[_Listed]
+
+
+def _types(_: str, answer: str) -> dict[str, Any]:
+    consumers = msgspec.json.decode(answer, type=list[_Consumer])
+    return {str(listed.number): listed.type for consumer in consumers for listed in consumer.elements}
+
+
+class Impostors:
+    """Finds the frames that show text although their message has none. Any text can be a StreamMessage's first value.
+
+    The broker lists the types of all that it is delivering, so one question covers the whole prefetch.
+    """
+
+    def __init__(self, settings: StompQueue) -> None:
+        self._management = Counters(settings)  # of its own: the counters are also refused before the queue exists
+        self._types: dict[str, Any] = {}
+
+    def among(self, frames: list[Frame]) -> dict[str, str]:
+        """Why to hold each, by the broker's number for it. Raises Broken if the broker cannot be asked just now."""
+        found, from_jms = {}, {}
+        for _, headers, body, _ in frames:
+            if body and mapping.is_artemis_text(headers):
+                if mapping.is_from_jms(headers):
+                    from_jms[number(headers)] = body
+                elif kind := _AMQP_TYPES.get(headers.get("JMS_AMQP_ORIGINAL_ENCODING", "")):
+                    found[number(headers)] = _cannot_show(kind)
+        if not from_jms.keys() <= self._types.keys():
+            (self._types,) = self._management.ask(_types, _DELIVERING) or [{}]
+        for name, body in from_jms.items():
+            if (kind := self._types.get(name)) in _TYPES:
+                found[name] = _cannot_show(kind)
+            elif kind is None and not garbled.looks_written(body):
+                found[name] = _UNSURE
+        return found
+
+    def close(self) -> None:
+        self._types = {}
+        self._management.close()
+
+
+def _cannot_show(kind: int) -> str:
+    return f"a JMS {_TYPES[kind]}, which Artemis cannot show over STOMP"
 
 
 class Lock:

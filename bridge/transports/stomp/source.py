@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from bridge.contracts import Delivery, Source
+from bridge.contracts import Delivery, Source, Unavailable
 from bridge.message import Origin
 from bridge.transports.stomp import artemis, classic, mapping
 from bridge.transports.stomp.classic import Verdict
@@ -26,6 +26,7 @@ class StompSource(Source):
         self._link = Link(settings, "consume")
         self._inspector = classic.Inspector(settings)
         self._counters = artemis.Counters(settings)
+        self._impostors = artemis.Impostors(settings)
         self._intake: Intake | None = None
         self._wanted: int | None = None
         self._held: dict[str, tuple[str, int]] = {}  # by id: why, and how much of a window it takes up
@@ -63,7 +64,12 @@ class StompSource(Source):
                 return []
             intake.pace.saw(len(frames), sum([frame[3] for frame in frames]))
             try:
-                deliveries = self._read(subscription, frames)
+                impostors = self._impostors.among(frames) if intake.on_artemis else {}
+            except Broken as error:  # the subscription stays, since a reconnect would count as a delivery
+                subscription.put_back(frames)
+                raise Unavailable(f"{self._settings.key}: cannot ask for the types of messages: {error}") from None
+            try:
+                deliveries = self._read(subscription, frames, impostors)
             except Broken as error:
                 subscription.blocked = True  # or a cumulative ack could cover the frames in hand
                 raise Broken(f"cannot look at a message that shows no body: {error}") from None
@@ -88,6 +94,7 @@ class StompSource(Source):
         self._link.release()
         self._inspector.close()
         self._counters.close()
+        self._impostors.close()
 
     def held(self) -> list[str]:
         lines = [f"{name}: {reason}" for name, (reason, _) in list(self._held.items())]
@@ -120,11 +127,11 @@ class StompSource(Source):
             raise Broken("not connected")
         return self._intake
 
-    def _read(self, subscription: Subscription, frames: list[Frame]) -> list[Delivery]:
+    def _read(self, subscription: Subscription, frames: list[Frame], impostors: dict[str, str]) -> list[Delivery]:
         on_artemis, label = subscription.connection.artemis, self._settings.label
         bodies: dict[str, bytes] = {}
         if on_artemis or subscription.terms.transformed or not all([frame[2] for frame in frames]):  # noqa: C419
-            frames = self._sift(subscription, frames, bodies)
+            frames = self._sift(subscription, frames, bodies, impostors)
         address = self._settings.address(on_artemis)
         place = f"{address} {self._settings.owner}" if self._settings.subscription else address
         handle_header = "message-id" if on_artemis else "ack"  # on Artemis a property can hide `ack`
@@ -144,17 +151,25 @@ class StompSource(Source):
         subscription.hand_out([delivery.handle for delivery in deliveries])
         return deliveries
 
-    def _sift(self, subscription: Subscription, frames: list[Frame], bodies: dict[str, bytes]) -> list[Frame]:
+    def _sift(
+        self, subscription: Subscription, frames: list[Frame], bodies: dict[str, bytes], impostors: dict[str, str]
+    ) -> list[Frame]:
         """The frames to deliver now; `bodies` gets those that had to be looked up."""
         connection, terms = subscription.connection, subscription.terms
         if connection.artemis:
-            names = [f[1]["message-id"].rpartition(",")[2] if artemis.is_doubtful(f) else None for f in frames]
+            names = [
+                artemis.number(f[1])
+                if artemis.is_doubtful(f) or (impostors and artemis.number(f[1]) in impostors)
+                else None
+                for f in frames
+            ]
         else:
             names = [f[1].get("message-id", "") if classic.is_doubtful(f, terms.transformed) else None for f in frames]
         doubtful = {name: frame for name, frame in zip(names, frames, strict=True) if name is not None}
         if not doubtful:
             return frames
         verdicts = self._judge(subscription, {name: doubtful[name] for name in doubtful if name not in self._held})
+        verdicts |= impostors
         passed = []
         for index, (name, frame) in enumerate(zip(names, frames, strict=True)):
             if name is not None:

@@ -64,7 +64,8 @@ public class Jms {
                 return session.createObjectMessage((Serializable) body);
             case "stream":
                 StreamMessage stream = session.createStreamMessage();
-                if (body != null) stream.writeObject(body);
+                if (body instanceof List<?> values) for (Object value : values) stream.writeObject(unpack(value));
+                else if (body != null) stream.writeObject(body);
                 return stream;
             case "empty":
                 return session.createMessage();
