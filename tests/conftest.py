@@ -29,7 +29,7 @@ _postgres = broker_fixture("postgres", "Postgres")
 _activemq = broker_fixture("activemq", "ActiveMQ")
 _artemis = broker_fixture("artemis", "Artemis")
 _rabbitmq = broker_fixture("rabbitmq", "RabbitMQ")
-_kafka = broker_fixture("kafka", "Kafka")
+_kafka = broker_fixture("kafka", "ProxiedKafka")
 
 
 @pytest.fixture

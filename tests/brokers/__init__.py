@@ -3,10 +3,10 @@
 from .activemq import ActiveMQ
 from .artemis import Artemis
 from .fetch import Missing
-from .kafka import Kafka
+from .kafka import Kafka, ProxiedKafka
 from .postgres import Postgres
 from .proxy import Proxy
 from .rabbitmq import RabbitMQ
 from .tls import certificates
 
-__all__ = ["ActiveMQ", "Artemis", "Kafka", "Missing", "Postgres", "Proxy", "RabbitMQ", "certificates"]
+__all__ = ["ActiveMQ", "Artemis", "Kafka", "Missing", "Postgres", "ProxiedKafka", "Proxy", "RabbitMQ", "certificates"]

@@ -14,6 +14,7 @@ from . import jvm
 from .base import CONFIG, Broker, free_port
 from .fetch import jars
 from .process import run, wait_until
+from .proxy import Proxy
 from .tls import certificates
 
 VERSION = "4.4.0"
@@ -101,3 +102,23 @@ class Kafka(Broker):
         except KafkaException:
             return False
         return True
+
+
+class ProxiedKafka(Kafka):
+    """Has one more listener, which gives out the proxy's port as its own. Clients would bypass the proxy otherwise."""
+
+    def __enter__(self):
+        self._behind = free_port()
+        self._proxy = Proxy(self._behind).__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *_):
+        self.close()
+        self._proxy.__exit__()
+
+    def _prepare(self):  # not called for a container, which so has no `proxy`
+        super()._prepare()
+        self.proxy, path = self._proxy, self.folder / "server.properties"
+        text = path.read_text().replace("protocol.map=", "protocol.map=FAR:PLAINTEXT,")
+        text = text.replace("\nlisteners=", f"\nlisteners=FAR://{self.host}:{self._behind},")
+        path.write_text(text.replace(".listeners=", f".listeners=FAR://{self.host}:{self.proxy.port},"))

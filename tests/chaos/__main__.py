@@ -12,9 +12,9 @@ import time
 from contextlib import ExitStack
 from statistics import median
 
-from tests.brokers import ActiveMQ, Artemis, Missing, Postgres, RabbitMQ
+from tests.brokers import ActiveMQ, Artemis, Missing, Postgres, ProxiedKafka, RabbitMQ
 from tests.chaos import soak
-from tests.chaos.faults import WEIGHTS, Faults, ProxiedKafka, campaign, deal, small_disk
+from tests.chaos.faults import WEIGHTS, Faults, campaign, deal, small_disk
 from tests.chaos.flows import BROKERS, FLOWS
 from tests.chaos.rig import Rig, table
 

@@ -10,32 +10,11 @@ import time
 from collections import Counter
 from contextlib import contextmanager, nullcontext, suppress
 
-from tests.brokers import Kafka, Missing, Proxy
-from tests.brokers.base import free_port
+from tests.brokers import Missing
 from tests.brokers.process import Will, run
 
 WEIGHTS = {"kill": 4, "freeze": 4, "reload": 3, "cut": 8, "stall": 4, "crash": 2, "fill": 1}
 GAP = 0.8  # seconds between faults, on average
-
-
-class ProxiedKafka(Kafka):
-    """Has one more listener, which gives out the proxy's port as its own. Clients would bypass the proxy otherwise."""
-
-    def __enter__(self):
-        self._behind = free_port()
-        self._proxy = Proxy(self._behind).__enter__()
-        return super().__enter__()
-
-    def __exit__(self, *_):
-        self.close()
-        self._proxy.__exit__()
-
-    def _prepare(self):  # not called for a container, which so has no `proxy`
-        super()._prepare()
-        self.proxy, path = self._proxy, self.folder / "server.properties"
-        text = path.read_text().replace("protocol.map=", "protocol.map=FAR:PLAINTEXT,")
-        text = text.replace("\nlisteners=", f"\nlisteners=FAR://{self.host}:{self._behind},")
-        path.write_text(text.replace(".listeners=", f".listeners=FAR://{self.host}:{self.proxy.port},"))
 
 
 def small_disk(rig):

@@ -15,6 +15,8 @@ FLOWS = [
     Flow("artemis", "postgres", "failover"),
     Flow("kafka", "postgres", "failover"),
     Flow("postgres", "rabbitmq", "failover"),
+    Flow("postgres", "activemq", "failover"),
+    Flow("postgres", "artemis", "keyed", 2),
     Flow("activemq", "postgres", "keyed", 2),
     Flow("rabbitmq", "kafka", "keyed", 2),
 ]

@@ -2,7 +2,9 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import closing
 
+import confluent_kafka
 import psutil
 import pytest
 
@@ -153,6 +155,46 @@ def test_silent_servers_hold_neither_the_stop_nor_the_watchdog(site, manager, po
         for instance in working, starting:
             instance.signal(signal.SIGTERM)
         assert [i.process.wait(began + LIMIT - time.monotonic()) for i in (working, starting)] == [0, 0]
+
+
+def test_a_silent_kafka_holds_no_stop_and_loses_nothing(site, kafka, name):
+    if not hasattr(kafka, "proxy"):
+        pytest.skip("Kafka runs in a container")
+    far, client = f"kafka://{kafka.host}:{kafka.proxy.port}", KafkaClient(kafka.url)
+    site.write("tasks.py", TASKS)
+    site.configure(f"""{QUICK}
+        [rules.source]
+        from = {{ url = "{far}", name = "{name}in" }}
+        task = {{ python = "tasks:note" }}
+        [rules.destination]
+        from = "OUT"
+        to = {{ url = "{far}", name = "{name}out" }}
+        [queues.OUT]
+        """)
+    for topic in "in", "out":
+        kafka.create_topic(name + topic)
+    client.send(f"{name}in", [str(n) for n in range(2000)])
+    site.post("OUT", [Message("before")])
+    instances = [site.start("--rule", rule, wait=False) for rule in ("source", "destination")]
+    site.until("destination", delivered=1, state="idle")
+    eventually(lambda: site.lines("seen"))
+    kafka.proxy.stall()
+    try:
+        site.post("OUT", [Message(str(n)) for n in range(100)])
+        site.until("destination", state="running")  # and the source has offsets to commit by now
+        deadline = time.monotonic() + LIMIT
+        for instance in instances:
+            instance.signal(signal.SIGTERM)
+        assert [instance.process.wait(deadline - time.monotonic()) for instance in instances] == [0, 0]
+    finally:
+        kafka.proxy.resume()
+        kafka.proxy.cut()
+    assert [(message.text(), message.attempt) for message in site.peek("OUT")] == [(str(n), 1) for n in range(100)]
+    settings = {"bootstrap.servers": kafka.bootstrap, "group.id": f"queue-bridge.{name}in"}
+    with closing(confluent_kafka.Consumer(settings)) as consumer:
+        (position,) = consumer.committed([confluent_kafka.TopicPartition(f"{name}in", 0)], 30)
+    seen = site.lines("seen")
+    assert seen == [str(n) for n in range(len(seen))] and position.offset <= len(seen) < 2000
 
 
 @pytest.mark.parametrize("kind", ["database", "activemq", "rabbitmq", "kafka"])
