@@ -17,6 +17,13 @@ _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<por
 _revealed: set[str] = set()
 
 
+def restore_environment(before: dict[str, str]) -> None:
+    """Undoes what an env file has done. Other threads read it meanwhile, so it is never cleared."""
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
 def redact(text: str) -> str:
     """The text without any secret that this process has resolved."""
     for secret in sorted(_revealed, key=len, reverse=True):

@@ -61,12 +61,14 @@ def serve(listen: str | None, log_format: str, log_level: str) -> None:
 
 
 def _reload(server: "WebServer", load: "Callable[[], Config]", notifier: "Notifier") -> None:
+    from bridge.secrets import restore_environment
+
     environment = dict(os.environ)
     notifier.reloading()
     try:
         server.reload(load())
     except BridgeError as error:
-        os.environ.update(environment)  # which the env file has just changed
+        restore_environment(environment)  # which the env file has just changed
         for fault in str(error).splitlines():
             log.error("reload refused; the old config stays", fault=fault)
         notifier.status(f"serving {server.url}; reload refused: {error}", "READY=1")

@@ -101,3 +101,20 @@ def test_a_rotated_broker_password_ends_the_outage(site, rabbitmq, name):
     instance.logged("changed=copy")
     site.until("copy", delivered=1, retrying=0)
     assert "the-old-one" not in instance.log and rabbitmq.password not in instance.log
+
+
+def test_a_refused_reload_keeps_no_variable_of_its_env_file(site):
+    site.configure(rule("a", 'task = { command = ["sh", "-c", "echo x$WORD >> words"] }'))
+    good = site.path.read_text()
+    site.write("env", "")
+    instance = site.start("--env-file", "env")
+    site.write("env", "WORD=refused\n")
+    site.configure(good + "consumer = 2")
+    instance.signal(signal.SIGHUP)
+    instance.logged("reload refused")
+    site.write("env", "")
+    site.configure(good + "consumers = 2")
+    instance.signal(signal.SIGHUP)
+    instance.logged("changed=a")
+    site.post("A", [Message()])
+    assert eventually(lambda: site.lines("words")) == ["x"]
