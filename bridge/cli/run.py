@@ -113,11 +113,9 @@ def _verdict(daemon: "Daemon", ended: Sequence["Running"]) -> int:
         raise BridgeError("stopped before the drain was over")
     for rule, reason in daemon.drain.outages.items():
         complain(f"error: {rule}: outage: {reason}")
-    if daemon.drain.outages:
-        return 1
-    left = left_behind(daemon.config, ended, daemon.drain.held)
+    left = left_behind(daemon.config, ended, daemon.drain.held, daemon.drain.outages)
     if left:
         complain(f"messages stay behind in {plural(len({rule for rule, _ in left}), 'rule')}:")
     for rule, what in left:
         complain(f"  {rule}: {what}")
-    return 3 if left else 0
+    return 1 if daemon.drain.outages else 3 if left else 0

@@ -25,6 +25,7 @@ from bridge.engine.running import Running, signature
 from bridge.engine.systemd import Notifier
 from bridge.engine.upkeep import Upkeep
 from bridge.engine.worker import Worker
+from bridge.secrets import restore_environment
 from bridge.store import progress
 
 CLOSE_WITHIN = 6.0  # seconds after stop_timeout, for connections and processes
@@ -217,7 +218,7 @@ class Daemon:
             self.on_reload(config)
         except BridgeError as error:
             # The running rules read their variables again at each reconnect, and the env file has just set them.
-            os.environ.update(environment)
+            restore_environment(environment)
             for fault in str(error).splitlines():
                 log.error("reload refused; the old config stays", fault=fault)
             self._note = f"reload refused: {error}"
@@ -225,6 +226,8 @@ class Daemon:
         leaving = [running for name, running in before.items() if name not in kept]
         self._stop(leaving)
         self.heartbeat.retire(leaving, forget=True)
+        for name in planned.keys() & before.keys():
+            planned[name].gate.succeed(before[name].gate)
         self.config = self.upkeep.config = config
         self._start(planned)
         changes = {

@@ -7,20 +7,26 @@ from bridge.config import Rule
 from bridge.config.timing import next_time
 from bridge.store.lease import Lease
 
+_UNINFORMED = "not started, since only the store knows whether it is paused: "
+
 
 class Gate:
     """The heartbeat thread sets what it learns from the store; the workers of the rule read it."""
 
-    def __init__(self, rule: Rule, lease: Lease, needs_holder: bool, needs_store: bool = False) -> None:
+    def __init__(self, rule: Rule, lease: Lease, needs_holder: bool) -> None:
         self.rule = rule
         self.needs_holder = needs_holder
-        self.uninformed = needs_store  # it may be paused; only a rule that can do without the store runs regardless
+        self.uninformed = True  # it may be paused, so it starts only once the store has said
         self.paused_by: str | None = None
         self.held_under: str | None = None  # our lease's token when we became the rule's holder
         self.holder: str | None = None  # another instance's name
         self.holder_lives = False  # it has renewed its lease since we first saw it
         self.sharers = 1
         self._lease = lease
+
+    def succeed(self, old: "Gate") -> None:
+        """A reload while the store is down neither stops a rule nor ends its pause."""
+        self.uninformed, self.paused_by = old.uninformed, old.paused_by
 
     def holds(self) -> bool:
         return self.held_under is not None and self.held_under == self._lease.token
@@ -36,7 +42,7 @@ class Gate:
             return "paused", f"paused by {self.paused_by}"
         if self.uninformed or (exclusive and not self.holds()):
             if self._lease.fault:
-                return "outage", self._lease.fault
+                return "outage", (_UNINFORMED if self.uninformed else "") + self._lease.fault
             return "standby", f"{self.holder} is active" if self.holder else "waiting for its turn"
         return None
 

@@ -32,7 +32,8 @@ class Outage:
     """During an outage, messages go one at a time as probes, in rounds with growing waits between them.
 
     A round starts with the oldest message and goes on to others, in case that one is the cause. A message is to blame
-    when it fails, another then passes, and it fails again.
+    when it fails, another then passes, and it fails again. That proof is needed for every attempt that it spends. But
+    once it has been blamed, its refusals say little of the destination, and so never keep other messages waiting.
     """
 
     def __init__(self, wait: Callable[[int], float] = usual_wait) -> None:
@@ -46,6 +47,8 @@ class Outage:
         self._twice: set[bytes] = set()  # and then again, which any second outage does to one of them
         self._tries: dict[bytes, int] = {}  # in this outage
         self._round: set[bytes] = set()
+        self._culprits: set[bytes] = set()  # tried in this outage, and blamed for an earlier one
+        self._not_before = 0.0  # as the destination asked of one of them
         self._budget = 0
         self._round_over = False
 
@@ -65,12 +68,12 @@ class Outage:
     def blames(self, delivery: Delivery, error: Unavailable, *, blamed_before: bool) -> bool:
         if type(error) is Down:
             return False
-        if blamed_before and self.fault is None and not isinstance(error, Unknown):
-            return True
         alone = not isinstance(error, Unknown) or delivery.key in self._twice
         if alone and self._doubts.get(delivery.key, self._recoveries) < self._recoveries:
             self.clear([delivery])
             return True
+        if blamed_before and not isinstance(error, Unknown):
+            self._culprits.add(delivery.key)
         return False
 
     def note(self, deliveries: Sequence[Delivery], error: Unavailable, now: float) -> None:
@@ -95,7 +98,10 @@ class Outage:
             self.probe = None
         if first:
             self._budget, self._round_over = 3, False
-        elif probed:
+        if not isinstance(error, Down | Unknown) and deliveries and all(d.key in self._culprits for d in deliveries):
+            self._not_before = now + min(error.after or 0, MAX_QUIET)
+            return
+        if probed and not first:
             self._budget = min(self._budget, 2) - 1 if isinstance(error, Unknown) else self._budget - 1
         if type(error) is Down or self._budget <= 0 or (first and (error.after or isinstance(error, Unknown))):
             self._budget = 0
@@ -112,12 +118,13 @@ class Outage:
 
     def try_now(self) -> None:
         if self.fault:
-            self.fault.retry_at = self.quiet_until = 0
+            self.fault.retry_at = self.quiet_until = self._not_before = 0
 
     def _end_round(self, now: float) -> None:
         if self.fault and not self._round_over:
             self._round_over = True
             self.fault.back_off(now, self._wait)
+            self.fault.retry_at = max(self.fault.retry_at, self._not_before)
 
     def begin_round(self, now: float) -> None:
         """Starts the next round if it is time."""
@@ -152,5 +159,7 @@ class Outage:
         """`proven` if a message passed; otherwise there was none to try."""
         self._recoveries += proven
         self.fault = self.probe = None
+        self._not_before = 0
         self._tries.clear()
+        self._culprits.clear()
         self._round.clear()

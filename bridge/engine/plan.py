@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bridge.config import Config, Rule, Topic
+from bridge.config import Config, Rule
 from bridge.config.model import staged
 from bridge.contracts import Destination, Source
 from bridge.engine.databases import Databases, queue_destination
@@ -55,9 +55,7 @@ class Planner:
         outside = bool(rule.dead_of) or (queue is not None and not self.config.in_store(queue))
         clocks = queue is not None and bool(queue.overdue_after or queue.expire_after)
         has_intake = bool(settings.group_by) or (outside and (ordered or clocks))
-        needs_store = has_intake or not (queue and outside) or isinstance(rule.target, Topic)
-        needs_store |= isinstance(rule.target, Queue) and self.config.in_store(rule.target)
-        gate = Gate(rule, self.lease, needs_holder=single or (ordered and has_intake), needs_store=needs_store)
+        gate = Gate(rule, self.lease, needs_holder=single or (ordered and has_intake))
         tally, keep = Tally(rule.name, self.instance), self.config.store.dedupe_window
 
         kind = _CLAIMS[settings.mode]

@@ -1,7 +1,7 @@
 """How far a drain has come, and what it left."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -47,14 +47,20 @@ class Meter:
         return self.done() + left
 
 
-def left_behind(config: Config, ended: Sequence[Running], held: Mapping[str, list[str]]) -> list[tuple[str, str]]:
+def left_behind(
+    config: Config, ended: Sequence[Running], held: Mapping[str, list[str]], outages: Collection[str]
+) -> list[tuple[str, str]]:
     """Pairs of a rule and what stays with it."""
-    with closing(Context(config)) as context:
+    stored = {}
+    # After an outage, which may be the store's, that is the error to show.
+    with suppress(*[BridgeError] if outages else []), closing(Context(config)) as context:
         stored = counts.by_name(context.store, staged(""), exact=True)
     left = []
     for running in ended:
         rule, counted = running.rule, stored.get(running.rule.queue, Counts())
         closed = next((worker.closed for worker in running.workers if worker.closed), None)
+        if rule.name in outages:
+            closed = "outage", "in an outage"
         # Only rows that are due or retrying have an age.
         blocked = counted.backlog if rule.settings.mode != "shared" and counted.oldest is not None and not closed else 0
         unknown = running.workers[0].plan.broker is not None or rule.dead_of

@@ -3,9 +3,11 @@
 import json
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from bridge.config import Rule
@@ -41,10 +43,25 @@ def _instance_state(instance: Any, now: int) -> tuple[str, str | None]:
     return "running", None
 
 
+def _instances(store: Database, now: int) -> list[Any]:
+    """Newest first, with `state` and `reason`. Those `listed` have names that tell them apart."""
+    found = [SimpleNamespace(**row._mapping) for row in overview.instances_seen(store)]
+    last_start = {i.name: i.started_at for i in sorted(found, key=lambda i: i.started_at)}
+    for instance in found:
+        instance.state, instance.reason = _instance_state(instance, now)
+        has_successor = last_start[instance.name] > instance.seen_at
+        is_past = has_successor or instance.ended == "stopped" or now - instance.seen_at > SHOWN_FOR
+        instance.listed = instance.state != "stopped" or not is_past
+    bearers = Counter(instance.name for instance in found if instance.listed)
+    for instance in found:
+        if instance.listed and bearers[instance.name] > 1:
+            instance.name += f"~{instance.id[:6]}"
+    return found
+
+
 def live_workers(store: Database) -> dict[str, list[tuple[Any, Any]]]:
     """By rule: each running instance that has it, with what that instance says of it."""
-    now = overview.clock(store)
-    instances = {i.id: i for i in overview.instances_seen(store) if _instance_state(i, now)[0] == "running"}
+    instances = {i.id: i for i in _instances(store, overview.clock(store)) if i.state == "running"}
     found: dict[str, list[tuple[Any, Any]]] = {}
     for worker in overview.worker_states(store, instances):
         found.setdefault(worker.rule, []).append((instances[worker.instance], worker))
@@ -58,7 +75,7 @@ class _Facts:
     now: int = 0
     instances: list[Any] = field(default_factory=list)
     live: dict[str, list[tuple[Any, Any]]] = field(default_factory=dict)
-    last_run: dict[str, Any] = field(default_factory=dict)
+    last_run: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     pauses: dict[str, Any] = field(default_factory=dict)
     totals: dict[str, dict[str, int]] = field(default_factory=dict)
     rates: dict[str, float] = field(default_factory=dict)
@@ -69,12 +86,13 @@ class _Facts:
 
 def _gather(store: Database) -> _Facts:
     try:
-        facts = _Facts(overview.clock(store), overview.instances_seen(store), live_workers(store))
+        now = overview.clock(store)
+        facts = _Facts(now, _instances(store, now), live_workers(store))
     except NoStore:
         return _Facts()
     recent = {instance.id: instance for instance in facts.instances[:50]}
     for worker in sorted(overview.worker_states(store, recent), key=lambda worker: recent[worker.instance].seen_at):
-        facts.last_run[worker.rule] = recent[worker.instance]
+        facts.last_run[worker.rule] = recent[worker.instance], worker
     facts.pauses, facts.totals = overview.pauses(store), overview.totals(store)
     for sample in overview.recent_samples(store, 2):  # this minute so far, and the whole one before
         facts.rates[sample.rule] = facts.rates.get(sample.rule, 0) + sample.delivered / (60 + facts.now % 60_000 / 1000)
@@ -168,8 +186,11 @@ def _rule_state(facts: _Facts, name: str) -> tuple[str, int | None, str | None]:
     if pause:
         return "paused", pause.paused_at, f"paused by {pause.paused_by}; no instance runs it"
     if last:
-        state, why = _instance_state(last, facts.now)
-        return state, last.seen_at, f"no instance runs it; {last.name}: {why}"
+        instance, worker = last
+        why = instance.reason
+        if instance.ended == "stopped" and worker.state in WORST_FIRST[:2]:  # a drain that gave up, for one
+            why = f"stopped {'in an outage' if worker.state == 'outage' else 'while stalled'}: {worker.reason}"
+        return instance.state, instance.seen_at, f"no instance runs it; {instance.name}: {why}"
     return "stopped", None, "no instance runs it"
 
 
@@ -204,13 +225,8 @@ def _rule_row(context: Context, facts: _Facts, rule: Rule) -> Row:
 
 
 def _instance_rows(facts: _Facts) -> Iterator[Row]:
-    names = set()
-    for instance in facts.instances:
-        state, reason = _instance_state(instance, facts.now)
-        is_past = instance.name in names or instance.ended == "stopped" or facts.now - instance.seen_at > SHOWN_FOR
-        names.add(instance.name)
-        if state == "stopped" and is_past:
-            continue
+    for instance in (instance for instance in facts.instances if instance.listed):
+        state, reason = instance.state, instance.reason
         yield {
             **{"kind": "instance", "name": instance.name, "state": state},
             **{"since": iso(instance.seen_at if reason else instance.started_at), "reason": reason},
@@ -276,14 +292,14 @@ def reports(context: Context, patterns: Sequence[str], limit: int) -> list[Row]:
     names = [rule.name for rule in context.config.select(patterns)] if patterns else None
     try:
         found = overview.latest_reports(context.store, names, limit)
-        running = {instance.name for pairs in live_workers(context.store).values() for instance, _ in pairs}
+        running = {instance.id for pairs in live_workers(context.store).values() for instance, _ in pairs}
     except NoStore:
         return []
     return [
         {
             **{"rule": row.rule, "instance": row.instance, "start": iso(row.started_at), "end": iso(row.ended_at)},
             **{"duration": (row.ended_at - row.started_at) / 1000, "counts": json.loads(row.counts)},
-            "status": "interrupted" if row.status == "running" and row.instance not in running else row.status,
+            "status": "interrupted" if row.status == "running" and row.lease not in running else row.status,
         }
         for row in reversed(found)
     ]

@@ -69,7 +69,8 @@ def publish(
             connection.execute(sa.delete(w).where(w.c.instance == token, w.c.rule.in_(removed)))
         count(connection, amounts)
         _sample(connection, amounts)
-        _put(connection, reports, ["id"], [{**drain._asdict(), "counts": json.dumps(drain.counts)} for drain in drains])
+        rows = [{**drain._asdict(), "lease": token, "counts": json.dumps(drain.counts)} for drain in drains]
+        _put(connection, reports, ["id"], rows)
 
 
 def _sample(connection: sa.Connection, amounts: Mapping[tuple[str, str], int]) -> None:

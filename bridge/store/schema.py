@@ -68,7 +68,15 @@ workers = _table(
 counters = _table("counters", subject=Text, name=Text, value=BigInteger, updated_at=BigInteger)
 samples = _table("samples", rule=Text, at=BigInteger, delivered=BigInteger, failed=BigInteger)
 reports = _table(
-    "reports", id=Text, rule=Text, instance=Text, started_at=BigInteger, ended_at=BigInteger, counts=Text, status=Text
+    "reports",
+    id=Text,
+    rule=Text,
+    instance=Text,
+    lease=Text,
+    started_at=BigInteger,
+    ended_at=BigInteger,
+    counts=Text,
+    status=Text,
 )
 census = _table("census", queue=Text, state=Text, total=BigInteger, counted_at=BigInteger)
 alerts = _table(

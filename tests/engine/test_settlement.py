@@ -100,6 +100,7 @@ def play(monkeypatch):
         destination = Fickle(world, setbacks)
         rule = Rule("r", "rules.r", RuleSettings(), "Q", None, None)
         gate = Gate(rule, SimpleNamespace(token="t", fault=None), needs_holder=False)
+        gate.uninformed = False
         worker = Worker(Plan(rule, gate, Tally("r", "i"), [world], destination, world, 1, world))
         with monkeypatch.context() as patch:
             patch.setattr("time.monotonic", lambda: clock[0])

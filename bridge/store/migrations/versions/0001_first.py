@@ -68,7 +68,7 @@ def upgrade() -> None:
     op.create_table(
         "bridge_reports",
         key("id"),
-        *optional(Text, "rule", "instance", "counts", "status"),
+        *optional(Text, "rule", "instance", "lease", "counts", "status"),
         *optional(BigInteger, "started_at", "ended_at"),
     )
     op.execute("CREATE INDEX bridge_reports_time ON bridge_reports (started_at)")
