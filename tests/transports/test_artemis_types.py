@@ -8,6 +8,8 @@ import pytest
 
 from bridge.contracts import Down, Unavailable
 from bridge.transports.stomp.artemis import Impostors
+from bridge.transports.stomp.connection import Link
+from bridge.transports.stomp.frames import Broken
 from bridge.transports.stomp.garbled import looks_written
 from tests.brokers import Missing, Proxy
 from tests.support import eventually, make_queue, reading
@@ -89,3 +91,17 @@ def test_arbitrary_bytes_do_not_pass_for_writing():
     chance = random.Random(1)
     shown = [chance.randbytes(64).decode("utf-16-le", "replace").replace("\ufffd", "?") for _ in range(2000)]
     assert not any(looks_written(text.encode()) for text in shown)
+
+
+def test_a_broker_with_a_full_disk_is_still_read(artemis, name, monkeypatch):
+    """A real one would have to be started for this. It hangs up with these words."""
+
+    def hang_up(*_):
+        raise Broken("AMQ229119: Free storage space is at 1.0GB of 10.0GB total.")
+
+    monkeypatch.setattr(Link, "connect", hang_up)
+    frames = [
+        ("MESSAGE", {"message-id": f"1,{number}", "__AMQ_CID": "c"}, text.encode(), 0)
+        for number, text in enumerate(["text", "敨汬\u206f潷汲Ⅴ"])
+    ]
+    assert list(Impostors(make_queue(artemis.url, name)).among(frames)) == ["1"]

@@ -20,12 +20,14 @@ _CONSUMERS = "listConsumersAsJSON"  # an operation among the counters; it gives 
 _DELIVERING = "listDeliveringMessagesAsJSON"
 _IN_HAND = ("messagesInTransit", "messagesAcknowledgedAwaitingCommit")
 _ASK_AGAIN = 3600.0
+_ASK_AGAIN_WHEN_FULL = 5.0
+_DISK_FULL = "AMQ229119"  # Artemis then hangs up on every SEND, a question too
 _PING_EVERY = 0.5
 _TYPES = {2: "ObjectMessage", 5: "MapMessage", 6: "StreamMessage"}
 _AMQP_TYPES = {"3": 6, "7": 5, "8": 6}  # by JMS_AMQP_ORIGINAL_ENCODING: a sequence, a map, a list
 _UNSURE = (
-    "its text looks like a garbled JMS StreamMessage, and the broker does not tell its type; "
-    "give the login the manage permission and restart"
+    "its text looks like a garbled JMS StreamMessage, and the broker did not tell its type; "
+    "restart once the login has the manage permission and the broker's disk is not full"
 )
 
 
@@ -84,6 +86,11 @@ class Counters:
             if isinstance(error, Silent) and self._has_answered:
                 raise
             self._refused_until = monotonic() + _ASK_AGAIN
+            return None
+        except Broken as error:
+            if _DISK_FULL not in str(error):
+                raise
+            self._refused_until = monotonic() + _ASK_AGAIN_WHEN_FULL  # waiting would be for ever: reading makes room
             return None
         self._has_answered = True
         return answers
