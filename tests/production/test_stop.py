@@ -176,12 +176,15 @@ def test_a_silent_kafka_holds_no_stop_and_loses_nothing(site, kafka, name):
     client.send(f"{name}in", [str(n) for n in range(2000)])
     site.post("OUT", [Message("before")])
     instances = [site.start("--rule", rule, wait=False) for rule in ("source", "destination")]
-    site.until("destination", delivered=1, state="idle")
+    site.until("destination", delivered=1)
     eventually(lambda: site.lines("seen"))
     kafka.proxy.stall()
     try:
         site.post("OUT", [Message(str(n)) for n in range(100)])
-        site.until("destination", state="running")  # and the source has offsets to commit by now
+        before = len(site.lines("seen"))
+        eventually(lambda: len(site.lines("seen")) > before + 2)  # so there are offsets to commit
+        with RowClient(f"sqlite:///{site.folder}/bridge.db").connect() as store:  # status would wait for Kafka
+            eventually(lambda: store.execute("SELECT 1 FROM bridge_messages WHERE claim IS NOT NULL").fetchall())
         deadline = time.monotonic() + LIMIT
         for instance in instances:
             instance.signal(signal.SIGTERM)
