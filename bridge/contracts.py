@@ -117,7 +117,7 @@ class Delivery(msgspec.Struct, eq=False):
 
 def digest(identity: str, message: Message) -> bytes:
     texts = f"{identity!r}{message.correlation_id!r}{message.group!r}{message.type!r}{message.body is None}"
-    hashed = sha256(texts.encode() + _sorted_json(values.tag(message.parameters)))
+    hashed = sha256(texts.encode() + values.encode(message.parameters, _sorted_json))
     hashed.update(message.body or b"")
     return hashed.digest()[:16]
 
@@ -162,6 +162,13 @@ class Source(ABC):
     def release(self, deliveries: Sequence[Delivery]) -> bool:
         """Hand these back, if that costs them nothing. False leaves them with the worker."""
         return False
+
+    def fail_in_place(self) -> Callable[..., None] | None:
+        """For rows in the store: what makes retries or dead letters of them. Other failures are copied there."""
+        return None
+
+    def acquit(self, deliveries: Sequence[Delivery]) -> None:  # noqa: B027
+        """These ran and met an outage, so none of them is what killed an earlier instance."""
 
     def backlog(self) -> int | None:
         """Messages that wait at the broker, if it tells. Asked every few seconds."""

@@ -132,6 +132,8 @@ def _check_type(name: str, given: type, kind: type) -> None:
 def _check_zone(name: str, time: datetime | None) -> None:
     if time and time.tzinfo is None:
         raise ValueError(f"{name} needs a time zone")
+    if time and (offset := time.utcoffset()) and offset % timedelta(minutes=1):
+        raise ValueError(f"{name} has a time zone that is not whole minutes from UTC")
 
 
 def _check_value(value: Any, depth: int) -> None:

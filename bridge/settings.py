@@ -127,3 +127,9 @@ class Tls(Settings):
             cause = f"{error.strerror} (or its key_file)" if field == "cert_file" else error.strerror
             raise ConfigError(f"{key}.tls.{field}: cannot use {path}: {cause}") from None
         return context
+
+
+def tls_cause(error: ssl.SSLError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"the server's certificate is not trusted: {error.verify_message}"
+    return f"TLS failed: {(error.reason or str(error)).lower().replace('_', ' ')}"

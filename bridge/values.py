@@ -12,6 +12,7 @@ import msgspec
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _PLAIN = frozenset({int, bool, type(None)})
+_SIMPLE = _PLAIN | {str}
 
 
 def _base64(data: bytes) -> str:
@@ -34,21 +35,14 @@ def printable(text: str) -> str:
 
 def tag(value: Any) -> Any:
     """The value in JSON's own types; what JSON lacks becomes {"$kind": ...}."""
+    if type(value) in _PLAIN or (type(value) is str and value.isascii()):
+        return value
     if isinstance(value, dict):
-        for name, item in value.items():  # the usual table needs no copy
-            if not (type(name) is str and name.isascii() and name[:1] != "$"):
-                break
-            if not ((type(item) is str and item.isascii()) or type(item) in _PLAIN):
-                break
-        else:
-            return value
         if all(isinstance(name, str) and is_unicode(name) for name in value) and not _is_tag(value):
             return {name: tag(item) for name, item in value.items()}
         return {"$map": [[tag(name), tag(item)] for name, item in value.items()]}
     if isinstance(value, str):
         return str.__str__(value) if is_unicode(value) else {"$text": _base64(value.encode(errors="surrogatepass"))}
-    if type(value) in _PLAIN:
-        return value
     if isinstance(value, int):
         return int(value)
     if isinstance(value, float) and math.isfinite(value):
@@ -79,8 +73,22 @@ def _is_tag(table: dict[str, Any]) -> bool:
     return len(table) == 1 and next(iter(table)) in _UNTAG
 
 
+def encode(value: Any, encoder: Callable[[Any], bytes] = _encode) -> bytes:
+    """As tagged JSON."""
+    if type(value) is dict and (len(value) != 1 or not _is_tag(value)):
+        for name, item in value.items():
+            if type(name) is not str or type(item) not in _SIMPLE:
+                break
+        else:  # the usual table needs no tags
+            try:
+                return encoder(value)
+            except UnicodeEncodeError:
+                pass
+    return encoder(tag(value))
+
+
 def dumps(value: Any) -> str:
-    return _encode(tag(value)).decode()
+    return encode(value).decode()
 
 
 def loads(text: str | bytes) -> Any:
@@ -98,6 +106,8 @@ def to_text(value: Any) -> tuple[str, str]:
     """The value as a person would read it in a header, and the kind that `from_text` needs to undo that."""
     if isinstance(value, str):
         return value, "str"
+    if type(value) is int:
+        return str(value), "json"
     if isinstance(value, bool):
         return ("true" if value else "false"), "json"
     if isinstance(value, int):

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 @log_options
 def serve(listen: str | None, log_format: str, log_level: str) -> None:
     """Serve the HTTP intake, console and metrics. Runs no rules; SIGHUP reloads the config."""
+    from bridge.background import in_background
     from bridge.engine import runtime
     from bridge.engine.systemd import Notifier
-    from bridge.web.cache import in_background
     from bridge.web.server import WebServer
 
     logs.set_up(log_format, log_level)

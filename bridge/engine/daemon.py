@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from bridge import log
+from bridge.background import in_background
 from bridge.config import Config, Rule
 from bridge.config.load import code_faults, housekeeping_rules, unresolved
 from bridge.contracts import WINDOW, BridgeError, ConfigError, Down
@@ -108,17 +109,8 @@ class Daemon:
 
     def _begin(self, change: Callable[[], None]) -> None:
         """A change may wait for a silent store, so it has a thread, and signals and the watchdog do not wait for it."""
-        future = self._change = Future()
-
-        def run() -> None:
-            try:
-                change()
-                future.set_result(None)
-            except BaseException as error:
-                future.set_exception(error)
-            self._commands.put(0)
-
-        threading.Thread(target=run, name="change", daemon=True).start()
+        self._change = in_background(change)
+        self._change.add_done_callback(lambda _: self._commands.put(0))
 
     def _tick(self) -> bool:
         command = 0

@@ -15,7 +15,6 @@ from bridge.engine.policy import barred, judge
 from bridge.engine.window import Window
 from bridge.store.verdict import Verdict
 from bridge.transports.database.deliveries import last_kind, past_of
-from bridge.transports.database.source import RowSource
 
 LOGGED_A_MINUTE = 20  # failures of one rule; the store has them all
 
@@ -89,7 +88,7 @@ class Settlement:
             else:
                 back.append(delivery)
         for feed, ran in self.by_feed([] if type(error) is Down else back):
-            if isinstance(feed.source, RowSource):
+            if feed.is_open:
                 feed.did(feed.source.acquit, ran)
         self.outlet.met(back, error, blamed=not back)
         self.outlet.recall()
@@ -129,9 +128,8 @@ class Settlement:
         verdicts, window.failed = dict(window.failed), []
         for feed, deliveries in self.by_feed(verdicts):
             failed = [(delivery, verdicts[delivery]) for delivery in deliveries]
-            source = feed.source
-            if isinstance(source, RowSource) and source.keeps_failures:
-                stored = feed.did(source.fail, failed)
+            if fail := feed.source.fail_in_place():
+                stored = feed.did(fail, failed)
                 if stored or not feed.is_open:
                     window.leave(deliveries)
             elif stored := self.in_store(self.plan.parking.park, failed, self.plan.keep):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -43,6 +44,12 @@ class Claimed(NamedTuple):
     error: str | None
     failed_at: int | None
     history: str | None
+
+
+# Places in a claimed row, which is read several times faster by place than by name.
+ID, CREATED_AT, CRASHES, FINGERPRINT, HISTORY, PARAMETERS = map(
+    (*rows.CONTENT, *Claimed._fields).index, ("id", "created_at", "crashes", "fingerprint", "history", "parameters")
+)
 
 
 def size_of(table: sa.FromClause) -> sa.ColumnElement[int]:
@@ -99,7 +106,7 @@ def claim_oldest(connection: sa.Connection, wanted: Wanted, *, dead: bool = Fals
 
 
 def in_order(claimed: Iterable[Any]) -> list[Any]:
-    return sorted(claimed, key=lambda row: row[7])  # RETURNING promises no order
+    return sorted(claimed, key=itemgetter(ID))  # RETURNING promises no order
 
 
 _MINE = sa.and_(among(m.c.id, IDS), claimed_by(TOKEN))

@@ -82,7 +82,7 @@ class Database:
 
     @cached_property
     def engine(self) -> sa.Engine:
-        return self._engine(pool_size=6, max_overflow=6, pool_use_lifo=True)
+        return self._engine(pool_size=12, max_overflow=0, pool_use_lifo=True)
 
     @cached_property
     def _reserved(self) -> sa.Engine:

@@ -15,7 +15,9 @@ SELECT set_config('enable_seqscan', 'off', false), set_config('enable_bitmapscan
        set_config('enable_sort', 'off', false), set_config('enable_incremental_sort', 'off', false),
        set_config('jit', 'off', false), set_config('idle_in_transaction_session_timeout', '10s', false),
        set_config('default_transaction_isolation', 'read committed', false),
-       CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', false) END
+       CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', false) END,
+       (SELECT set_config(name, 'lz4', false) FROM pg_settings  -- pglz holds large bodies to 60 MB/s
+        WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals))
 """
 _COPY_TYPES = {sa.Text: "text", sa.LargeBinary: "bytea", sa.BigInteger: "int8", sa.Integer: "int4"}
 

@@ -14,11 +14,16 @@ from bridge.contracts import Reject
 from bridge.message import Message, field_from_json, field_to_json
 from bridge.store.schema import messages
 
-# What `encode` gives, in order; `decode` reads the first seven.
-COLUMNS = (
-    *("body", "parameters", "properties", "message_id", "correlation_id", "content_type", "group_key"),
-    *("origin_id", "order_key", "queue"),
+CONTENT = (
+    "body",
+    "parameters",
+    "properties",
+    "message_id",
+    "correlation_id",
+    "content_type",
+    "group_key",
 )
+COLUMNS = *CONTENT, "origin_id", "order_key", "queue"  # what `encode` gives
 MAX_KEY = 200  # characters; an index entry has a size limit
 
 _encode = msgspec.json.Encoder().encode
@@ -31,7 +36,7 @@ _NO_TABLE: dict[str, Any] = {}
 
 def content(table: sa.FromClause = messages) -> list[sa.ColumnElement[Any]]:
     """The columns for `decode`. In SQLite, a producer may have put text where bytes belong, or the reverse."""
-    return [sa.type_coerce(table.c[name], sa.types.NullType()) for name in COLUMNS[:7]]
+    return [sa.type_coerce(table.c[name], sa.types.NullType()) for name in CONTENT]
 
 
 def storable(text: str) -> str:
@@ -49,7 +54,7 @@ def encode(queue: str, message: Message, order: str | None = None) -> tuple[Any,
     m = message
     origin_id = m.origin.id if m.origin else None
     texts = f"{m.id}{m.correlation_id}{m.content_type}{m.group}{origin_id}"
-    parameters = values.dumps(m.parameters)
+    parameters = values.encode(m.parameters).decode()
     rest = _replace(
         m, body=b"", parameters=_NO_TABLE, id=None, correlation_id=None, content_type=None, group=None, attempt=1
     )

@@ -93,7 +93,7 @@ _OWNED = sa.text("SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid 
 
 
 def vacuum(database: Database) -> None:
-    """Frees the room of finished rows. Autovacuum looks once a minute, and forgets its counts when the server crashes."""
+    """Frees the room of finished rows. Autovacuum looks once a minute, and forgets its counts in a crash."""
     if not database.is_sqlite:
         with database.connect() as connection:
             if connection.scalar(_OWNED):  # any other role would only leave warnings in the server's log

@@ -1,9 +1,11 @@
 """Carries what a broker cannot, in ASCII headers that the next hop restores. docs/messages.md states the format."""
 
 import json
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Collection
+from datetime import datetime
 from typing import Any
+
+import msgspec
 
 from bridge import values
 from bridge.message import Message, Origin, field_from_json, field_to_json
@@ -14,8 +16,20 @@ META = "bridge_meta"
 VERSION = 1
 CHUNK = 4000  # ActiveMQ refuses a header line over 10 KiB, and escaping can double a value
 
+
+class _Meta(msgspec.Struct, omit_defaults=True, gc=False):
+    v: int
+    hops: int
+    place: str | None = msgspec.field(default=None, name="from")
+    fields: dict[str, Any] = {}
+    kinds: dict[str, str] = {}
+    hidden: dict[str, Any] = {}
+
+
 ascii_json = json.JSONEncoder(separators=(",", ":")).encode
-_NOTHING: Mapping[str, Any] = {}
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(_Meta).decode
+_AS_THEY_ARE = frozenset({int, bool, datetime, type(None)})
+_NOTHING: dict[str, Any] = {}
 
 
 def is_reserved(name: str) -> bool:
@@ -30,9 +44,9 @@ def is_plain(text: str) -> bool:
 
 def seal(
     message: Message,
-    fields: Iterable[str] = (),
-    kinds: Mapping[str, str] = _NOTHING,
-    hidden: Mapping[str, Any] = _NOTHING,
+    fields: Collection[str] = (),
+    kinds: dict[str, str] = _NOTHING,
+    hidden: dict[str, Any] = _NOTHING,
 ) -> dict[str, str]:
     """The headers to send beside the native ones.
 
@@ -40,39 +54,35 @@ def seal(
     stops the broker's own value (an id, a default priority) from taking its place. `kinds` has, for each parameter
     sent as text, the kind from `values.to_text`. `hidden` has the parameters that were not sent at all.
     """
-    headers = {}
-    shown = None
-    carried = {name: field_to_json(getattr(message, name)) for name in fields}
-    if origin := message.origin:
-        if is_plain(origin.queue) and is_plain(origin.id or ""):
-            shown = origin.destination or ""
-        if not shown or not shown.isascii():
-            carried["origin"], shown = field_to_json(origin), None
-        headers[ORIGIN_QUEUE] = _shown(origin.queue)
+    origin = message.origin
+    if not (origin or fields or kinds or hidden or message.hops or message.failure):
+        return {}
+    headers, carried, place = {}, {}, None
+    for name in fields:
+        value = getattr(message, name)
+        carried[name] = value if type(value) in _AS_THEY_ARE else field_to_json(value)
+    if origin:
+        headers[ORIGIN_QUEUE] = origin.queue
         if origin.id is not None:
-            headers[ORIGIN_ID] = _shown(origin.id)
+            headers[ORIGIN_ID] = origin.id
+        place = origin.destination
+        if not (place and place.isascii() and is_plain(origin.queue) and is_plain(origin.id or "")):
+            headers = {name: _shown(text) for name, text in headers.items()}
+            carried["origin"], place = field_to_json(origin), None
     if message.failure:
         carried["failure"] = field_to_json(message.failure)
-    if not (origin or carried or kinds or hidden or message.hops):
-        return headers
-    text = _opening(message.hops, shown)
-    for name, table in (("fields", carried), ("kinds", kinds), ("hidden", hidden and values.tag(dict(hidden)))):
-        if table:
-            text += f',"{name}":{ascii_json(table)}'
-    text += "}"
+    meta = _Meta(VERSION, message.hops, place, carried, kinds, hidden and values.tag(hidden))
+    text = _encode(meta).decode()
+    if not text.isascii() or "\x7f" in text:
+        text = ascii_json(msgspec.to_builtins(meta))
     headers[META] = text[:CHUNK]
-    for start in range(CHUNK, len(text), CHUNK):
-        headers[f"{META}_{start // CHUNK}"] = text[start : start + CHUNK]
+    if len(text) > CHUNK:
+        headers |= {f"{META}_{at // CHUNK}": text[at : at + CHUNK] for at in range(CHUNK, len(text), CHUNK)}
     return headers
 
 
 def _shown(text: str) -> str:
     return text if is_plain(text) else text.encode("unicode_escape").decode()[:255]
-
-
-@lru_cache(1024)
-def _opening(hops: int, destination: str | None) -> str:
-    return ascii_json({"v": VERSION, "hops": hops, **({"from": destination} if destination else {})})[:-1]
 
 
 def unseal(message: Message) -> Message:
@@ -87,20 +97,20 @@ def unseal(message: Message) -> Message:
         parts = [parameters.pop(META)]
         while (part := parameters.pop(f"{META}_{len(parts)}", None)) is not None:
             parts.append(part)
-        meta = json.loads("".join(parts))
-        if meta["v"] != VERSION:
+        meta = _decode("".join(parts))
+        if meta.v != VERSION:
             return message
-        fields = {name: field_from_json(name, value) for name, value in meta.get("fields", _NOTHING).items()}
+        fields = {name: field_from_json(name, value) for name, value in meta.fields.items()}
         queue, origin_id = parameters.pop(ORIGIN_QUEUE, None), parameters.pop(ORIGIN_ID, None)
-        if "from" in meta:
-            if not (type(queue) is str and type(meta["from"]) is str and isinstance(origin_id, str | None)):
+        if meta.place is not None:
+            if not (type(queue) is str and (origin_id is None or type(origin_id) is str)):
                 return message
-            fields["origin"] = Origin(queue, origin_id, meta["from"])
-        for name, kind in meta.get("kinds", _NOTHING).items():
+            fields["origin"] = Origin(queue, origin_id, meta.place)
+        for name, kind in meta.kinds.items():
             if name in parameters:
                 parameters[name] = values.from_text(parameters[name], kind)
-        if "hidden" in meta:
-            parameters.update(values.untag(meta["hidden"]))
-        return message.replace(parameters=parameters, hops=int(meta["hops"]), **fields)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        if meta.hidden:
+            parameters.update(values.untag(meta.hidden))
+        return msgspec.structs.replace(message, parameters=parameters, hops=meta.hops, **fields)
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError, msgspec.DecodeError):
         return message

@@ -7,25 +7,12 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from bridge.background import in_background
+
 T = TypeVar("T")
 MOST = 64
 REST = 4  # an answer stays fresh for this many times as long as it took
 LONGEST_REST = 10.0
-
-
-def in_background(work: Callable[[], T]) -> "Future[T]":
-    """On a thread that does not keep the process from ending."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 @dataclass

@@ -7,12 +7,12 @@ from collections import Counter
 from starlette.types import Receive, Scope, Send
 
 from bridge import log
+from bridge.background import in_background
 from bridge.contracts import BridgeError, Delivery, Down, Reject, Setback
 from bridge.operations.post import prepare
 from bridge.tasks.http_headers import from_headers
 from bridge.transports.database.destination import Conflict
 from bridge.web import uploads
-from bridge.web.cache import in_background
 from bridge.web.refusals import Refusal
 from bridge.web.service import Service
 

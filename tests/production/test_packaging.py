@@ -15,7 +15,7 @@ LAYERS = [
     "values",
     "message",
     "contracts",
-    "display log secrets settings pool expressions filters",
+    "background display log secrets settings pool expressions filters",
     "store",
     "transports",
     "steps tasks",

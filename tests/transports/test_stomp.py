@@ -393,8 +393,8 @@ def test_each_refusal_is_one_line_with_the_key_and_the_cause(broker):
     trusted = {"ca_file": certificates().ca}
     assert "login refused" in refusal(broker.url.replace(broker.password, "not-this"))
     assert "unreachable: connection refused" in refusal(url(broker, free_port()))
-    assert "bad certificate" in refusal(broker.tls_url, tls={"ca_file": certificates().other_ca})
-    assert "bad certificate" in refusal(broker.tls_url)
+    assert "certificate is not trusted" in refusal(broker.tls_url, tls={"ca_file": certificates().other_ca})
+    assert "certificate is not trusted" in refusal(broker.tls_url)
     # The same loopback address, by a name that the certificate does not have.
     assert "mismatch" in refusal(broker.tls_url.replace("127.0.0.1", "127.1"), tls=trusted)
     assert "tls.ca_file" in refusal(broker.tls_url, tls={"ca_file": "missing.pem"})

@@ -16,6 +16,7 @@ from pika.credentials import ExternalCredentials
 
 from bridge.contracts import ConfigError, Down
 from bridge.secrets import Address, redact
+from bridge.settings import tls_cause
 from bridge.transports.amqp import AmqpQueue, wire
 from bridge.transports.shared import Shared
 
@@ -38,10 +39,8 @@ def _cause(error: Any) -> str:
     if isinstance(error, exceptions.ConnectionClosed | exceptions.ChannelClosed):
         login = error.reply_code == 403 and isinstance(error, exceptions.ConnectionClosed)
         return "login refused: wrong user name or password" if login else str(error.reply_text)
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"the server's certificate is not trusted: {error.verify_message}"
     if isinstance(error, ssl.SSLError):
-        return f"TLS failed: {(error.reason or str(error)).lower().replace('_', ' ')}"
+        return tls_cause(error)
     if isinstance(error, exceptions.FrameTooLargeError):
         return "the answer is not AMQP; is this the port for amqps://?"
     if isinstance(error, exceptions.AMQPHeartbeatTimeout):

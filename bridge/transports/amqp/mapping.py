@@ -4,6 +4,7 @@ import struct
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from bridge import values
@@ -19,9 +20,8 @@ RAW_HEADERS = "amqp.raw_headers"
 
 _COUNTS = ("x-delivery-count", "x-acquired-count")
 _OBEYED = frozenset({"CC", "BCC", "x-death", "x-delay", *_COUNTS})  # the broker acts on these or overwrites them
-_TEXTS = tuple(
-    (name, FLAGS[name]) for name in ("id", "content_type", "content_encoding", "correlation_id", "reply_to", "type")
-)
+_TEXTS = ("id", "content_type", "content_encoding", "correlation_id", "reply_to", "type")
+_texts_of = attrgetter(*_TEXTS)
 _HEADERS, _DELIVERY_MODE = FLAGS["parameters"], FLAGS["delivery_mode"]
 _RARE = frozenset({"expiration", "timestamp", "user_id", "app_id", "cluster_id"})
 _MAX_TTL = 3650 * 86_400_000  # the broker closes the channel on a longer one
@@ -31,19 +31,20 @@ def encode(message: Message) -> bytes:
     """The flags and properties of the header frame. Raises Reject if the message has expired."""
     native = {_DELIVERY_MODE: b"\2"}
     carried = []
-    for name, flag in _TEXTS:
-        if (text := getattr(message, name)) is not None:
+    for name, text in zip(_TEXTS, _texts_of(message)):  # noqa: B905
+        if text is not None:
             try:
-                native[flag] = short_string(to_bytes(text))
+                native[FLAGS[name]] = short_string(to_bytes(text))
             except ValueError:
                 carried.append(name)
     if message.reply_to == "amq.rabbitmq.reply-to":  # only the channel that awaits the reply may say this
         del native[FLAGS["reply_to"]]
         carried.append("reply_to")
     if message.priority is not None:
-        native[FLAGS["priority"]] = min(max(message.priority, 0), 255).to_bytes()
-        if not 0 <= message.priority <= 255:
+        if not 0 <= (priority := message.priority) <= 255:
+            priority = min(max(priority, 0), 255)
             carried.append("priority")
+        native[FLAGS["priority"]] = priority.to_bytes()
     if message.timestamp is not None:
         seconds, exact = wire.to_seconds(message.timestamp)
         if 0 <= seconds <= wire.LAST_SECOND:
@@ -74,13 +75,13 @@ def encode(message: Message) -> bytes:
         try:
             headers += (written, typed[name] if name in typed else write_value(value))
         except ValueError:
-            if isinstance(value, str):
+            if isinstance(value, str) or not values.is_unicode(name):
                 hidden[name] = value
             else:
                 text, kinds[name] = values.to_text(value)
                 headers += (written, write_value(text))
     for name, text in envelope.seal(message, carried, kinds, hidden).items():
-        headers.append(_own_header(name, text) if len(text) <= 255 else _own_header.__wrapped__(name, text))
+        headers += (_own_start(name, len(text)), text.encode())
     if table := b"".join(headers):
         native[_HEADERS] = len(table).to_bytes(4) + table
     return wire.write_properties(native)
@@ -97,8 +98,9 @@ def _header_name(name: str) -> bytes | None:
 
 
 @lru_cache(1024)
-def _own_header(name: str, text: str) -> bytes:
-    return short_string(name.encode()) + write_value(text)
+def _own_start(name: str, length: int) -> bytes:
+    """What comes before the text of one of our headers, which is ASCII."""
+    return short_string(name.encode()) + b"S" + length.to_bytes(4)
 
 
 def _encode_expiry(expires_at: datetime, native: dict[int, bytes]) -> None:

@@ -195,7 +195,13 @@ def read_properties(header: bytes) -> dict[str, Any]:
 
 def write_properties(encoded: dict[int, bytes]) -> bytes:
     """From the encoded properties by their flags."""
-    return sum(encoded).to_bytes(2) + b"".join([encoded[flag] for flag in sorted(encoded, reverse=True)])
+    flags = sum(encoded)
+    return flags.to_bytes(2) + b"".join([encoded[flag] for flag in _in_wire_order(flags)])
+
+
+@lru_cache(256)
+def _in_wire_order(flags: int) -> list[int]:
+    return [flag for flag in FLAGS.values() if flags & flag]
 
 
 def read_table(table: bytes, types: dict[str, str], depth: int = 0) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from bridge.contracts import Delivery, Reject
 from bridge.message import Failure, Message, Origin, from_millis
 from bridge.store import rows
-from bridge.store.claims import Claimed
+from bridge.store.claims import CRASHES, CREATED_AT, FINGERPRINT, HISTORY, ID, PARAMETERS, Claimed
 from bridge.store.verdict import MAX_CRASHES, read_history
 
 _NO_PAST = Claimed(0, 0, 0, 0, None, None, None, None, None)
@@ -30,7 +30,7 @@ class Reading:
 
 
 def past_of(delivery: Delivery) -> Claimed:
-    return Claimed(*delivery.handle[7:]) if isinstance(delivery.handle, sa.Row) else _NO_PAST
+    return Claimed(*delivery.handle[ID:]) if isinstance(delivery.handle, sa.Row) else _NO_PAST
 
 
 def last_kind(history: str | None) -> str | None:
@@ -41,7 +41,7 @@ def last_kind(history: str | None) -> str | None:
 
 def is_suspect(row: Any) -> bool:
     """Was it in work when an instance died? A task process that dies is known by its message, and needs no search."""
-    return bool(row[9]) and last_kind(row[15]) != "crashed"
+    return bool(row[CRASHES]) and last_kind(row[HISTORY]) != "crashed"
 
 
 def automatic_id(database_id: str, row: int) -> str:
@@ -54,12 +54,12 @@ def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) ->
         message, error = rows.decode(row)
         if message.origin is None:
             if message.id is None:
-                message.id = automatic_id(database_id, row[7])
+                message.id = automatic_id(database_id, row[ID])
             message.origin = Origin(reading.label, message.id, reading.queue)
-        size = len(message.body or b"") + len(row[1] or "")
-        delivery = Delivery(message, row, size, f"{database_id} {row[7]} {row[8]}", error)
-        if row[9] or row[11] or row[15]:
-            _recall_past(delivery, Claimed(*row[7:]), reading)
+        size = len(message.body or b"") + len(row[PARAMETERS] or "")
+        delivery = Delivery(message, row, size, f"{database_id} {row[ID]} {row[CREATED_AT]}", error)
+        if row[CRASHES] or row[FINGERPRINT] or row[HISTORY]:
+            _recall_past(delivery, Claimed(*row[ID:]), reading)
         deliveries.append(delivery)
     return deliveries
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.contracts import Delivery, Unavailable
 from bridge.store import claims, ordered
-from bridge.store.claims import Wanted
+from bridge.store.claims import ID, Wanted
 from bridge.store.verdict import Verdict
 from bridge.transports.database.source import RowSource
 
@@ -28,7 +28,7 @@ class _Ordered(RowSource):
         self.rewind()
         while self._hinted:
             if claimed := self._next_rows(1, 1):
-                self._release([row[7] for row in claimed])
+                self._release([row[ID] for row in claimed])
                 return False
         return not self.lease.alone.locked()
 
@@ -90,7 +90,7 @@ class LineSource(_Ordered):
         return ordered.claim_line(self.database, wanted)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        self._finished += [delivery.handle[7] for delivery in deliveries]
+        self._finished += [delivery.handle[ID] for delivery in deliveries]
         if not self._run or time.monotonic() > self._finish_at:
             self._flush()
         self._out = False
@@ -112,7 +112,7 @@ class LineSource(_Ordered):
 
     def _release(self, ids: Sequence[int]) -> None:
         """The rest of the run goes back too."""
-        behind = [row[7] for row in self._run]
+        behind = [row[ID] for row in self._run]
         self._run.clear()
         self._out = False
         super()._release([*ids, *behind])

@@ -10,7 +10,7 @@ from typing import Any
 
 from bridge.contracts import BridgeError, Delivery, Down, Source, Unavailable
 from bridge.store import claims, counts, enqueue, rows
-from bridge.store.claims import Wanted
+from bridge.store.claims import ID, Wanted
 from bridge.store.lease import Lease
 from bridge.store.signals import Reader
 from bridge.store.verdict import Verdict
@@ -34,7 +34,6 @@ class RowSource(Source):
     def __post_init__(self) -> None:
         self.database = self.lease.database
         self.queue = self.reading.queue
-        self.keeps_failures = self.reading.in_store and not self.reading.dead
         self._reader: Reader | None = None
         self._token: str | None = None
         self._mine: set[int] = set()
@@ -79,7 +78,7 @@ class RowSource(Source):
             max_age = int((self.max_age or NO_LIMIT) * 1000)
             max_crashes = 0 if self.reading.runs_code and self.lease.alone.locked() else NO_LIMIT
             claimed = self.claim(Wanted(self.queue, token, min(count, self._limit), size, max_age, max_crashes))
-            self._mine.update(row[7] for row in claimed)
+            self._mine.update(row[ID] for row in claimed)
             self._hinted |= bool(claimed)
             return self._isolate(claimed) if self.reading.runs_code and claimed else claimed
 
@@ -93,7 +92,7 @@ class RowSource(Source):
                 return []
             claimed = claims.claim_oldest(connection, wanted._replace(after=self._after), dead=self.reading.dead)
         if claimed and not self.reading.in_order:
-            self._after = claimed[0][7] - LOOK_BACK
+            self._after = claimed[0][ID] - LOOK_BACK
         elif self._after > 0:
             self._after, self._hinted = 0, True
         return claimed
@@ -106,12 +105,12 @@ class RowSource(Source):
             return claimed
         keep, self._limit = first, 1
         if first == 0 and self.lease.alone.acquire(blocking=False):
-            keep, self._suspect = 1, claimed[0][7]
-        self._release([row[7] for row in claimed[keep:]])
+            keep, self._suspect = 1, claimed[0][ID]
+        self._release([row[ID] for row in claimed[keep:]])
         return claimed[:keep]
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        self._finish([delivery.handle[7] for delivery in deliveries])
+        self._finish([delivery.handle[ID] for delivery in deliveries])
 
     def _finish(self, ids: Sequence[int]) -> None:
         with self._asking() as token, self.database.write() as connection:
@@ -120,7 +119,7 @@ class RowSource(Source):
 
     def release(self, deliveries: Sequence[Delivery]) -> bool:
         with suppress(Unavailable):  # then they are released with the next claim
-            self._release([delivery.handle[7] for delivery in deliveries])
+            self._release([delivery.handle[ID] for delivery in deliveries])
         return True
 
     def _release(self, ids: Sequence[int]) -> None:
@@ -131,16 +130,19 @@ class RowSource(Source):
                 claims.release(connection, token, ids)
 
     def acquit(self, deliveries: Sequence[Delivery]) -> None:
-        """These ran and met an outage. A suspect among them is cleared, or no other row could be tried beside it."""
-        if (row := self._suspect) in [delivery.handle[7] for delivery in deliveries]:
+        """A suspect among them is cleared, or no other row could be tried beside it."""
+        if (row := self._suspect) in [delivery.handle[ID] for delivery in deliveries]:
             with self._asking() as token, self.database.write() as connection:
                 claims.acquit(connection, token, row or 0)
             self._suspect = None
             self.lease.alone.release()
 
+    def fail_in_place(self) -> Callable[..., None] | None:
+        return self.fail if self.reading.in_store and not self.reading.dead else None
+
     def fail(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
         """Turns rows that this source gave into retries or dead letters, where they are."""
-        changes = [(d.handle[7], verdict.columns(d.key, past_of(d).history)) for d, verdict in failed]
+        changes = [(d.handle[ID], verdict.columns(d.key, past_of(d).history)) for d, verdict in failed]
         with self._asking() as token, self.database.transaction() as connection:
             claims.fail(connection, token, changes)
         self._forget([row for row, _ in changes])

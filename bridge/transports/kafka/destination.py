@@ -30,6 +30,7 @@ from bridge.transports.kafka.sender import Sender, sending
 from bridge.transports.kafka.settings import KafkaQueue
 
 _BATCH_BYTES = 1_000_000
+_GATHER = 1000  # records that are worth a request even while others are on their way
 _CREATION = 5.0  # seconds that a broker gets to create a missing topic
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 # The broker refuses a whole batch with these, whichever record is at fault.
@@ -157,6 +158,8 @@ class _Writer:
 
     def _send_waiting(self) -> None:
         waiting, producer = self._waiting, self._sender.producer
+        if len(waiting) < min(_GATHER, len(self._deadlines)):
+            return  # until the earlier ones are confirmed: a request for every few records doubles the broker's work
         while waiting and not self._fault:
             message = waiting[0].message
             if len(message.body or b"") > self._limit or (self._needs_key and message.group is None):

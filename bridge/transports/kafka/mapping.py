@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any
 
+import msgspec
 from confluent_kafka import Message as Record
 
 from bridge import values
@@ -66,7 +67,7 @@ def encode(message: Message) -> tuple[bytes | None, Headers]:
         _show("content_type", message.content_type, headers, fields)
     if message.timestamp is not None:
         # Retention goes by the record's own time, so an old one there could have the record deleted at once.
-        headers.append((TIMESTAMP, message.timestamp.isoformat()))
+        headers.append((TIMESTAMP, msgspec.to_builtins(message.timestamp)))
     if message.content_encoding is not None:
         fields.append("content_encoding")
     if message.priority is not None:

@@ -16,7 +16,7 @@ _WRITING = {
     "enable.idempotence": True,
     "acks": "all",
     "partitioner": "murmur2_random",  # Java's
-    "linger.ms": 2,  # with none, a source that trickles costs a request, and twice the CPU, for every few records
+    "linger.ms": 2,  # so that the records of one `submit` share their requests
     # A record that librdkafka gave up on would be overtaken by later ones, so destinations keep the time themselves.
     "message.timeout.ms": 0,
 }

@@ -49,7 +49,7 @@ def _is_native_name(name: str) -> bool:
 
 def is_native(text: str) -> bool:
     """Does it come back unchanged, and fit Classic's header line of 10 KiB however it is encoded?"""
-    return len(text) <= 3000 and not _MANGLED.search(text)
+    return len(text) <= 3000 and ("\0" not in text if text.isascii() else not _MANGLED.search(text))
 
 
 def _is_sendable_text(body: bytes) -> bool:
@@ -150,7 +150,9 @@ def _put_time(headers: dict[str, str], name: str, moment: datetime) -> bool:
 
 
 def to_lines(headers: dict[str, str]) -> bytes:
-    return "".join([f"{name}:{escape(value)}\n" for name, value in headers.items()]).encode()
+    # Escaped in one go: no name has anything to escape, and no value has a NUL.
+    texts = escape("\0".join(headers.values())).split("\0")
+    return ("\n".join(map(":".join, zip(headers, texts, strict=True))) + "\n").encode()
 
 
 @lru_cache(256)

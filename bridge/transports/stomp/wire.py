@@ -5,6 +5,7 @@ import contextlib
 import select
 import socket
 import ssl
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 from stomp.transport import BaseTransport
 from stomp.utils import convert_frame, pack
 
+from bridge.settings import tls_cause
 from bridge.transports.stomp.frames import Broken
 
 TICK = 0.25
@@ -23,11 +25,7 @@ _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 def cause(error: OSError) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"bad certificate: {error.verify_message}"
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed: {(error.reason or str(error)).replace('_', ' ').lower()}"
-    return str(error.strerror or error).lower()
+    return tls_cause(error) if isinstance(error, ssl.SSLError) else str(error.strerror or error).lower()
 
 
 class Wire(BaseTransport):  # type: ignore[misc]
@@ -112,6 +110,8 @@ class Wire(BaseTransport):  # type: ignore[misc]
                         break
                 if not size:
                     raise Broken("the broker closed the connection")
+                if sys.platform == "linux":  # Classic holds a small frame back until TCP acknowledges the one before
+                    self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
             except _NOT_NOW:
                 pass
             except OSError:

@@ -9,6 +9,7 @@ from starlette.datastructures import UploadFile
 from starlette.responses import Response
 
 from bridge import log, values
+from bridge.background import in_background
 from bridge.config.timing import parse_replay_rate
 from bridge.contracts import BridgeError
 from bridge.display import plural
@@ -16,7 +17,6 @@ from bridge.message import to_millis
 from bridge.operations import control, records, rows
 from bridge.operations.post import BadMessage
 from bridge.store.browse import Selection
-from bridge.web.cache import in_background
 from bridge.web.console import bodies
 from bridge.web.console.messages import PATIENCE, message_of
 from bridge.web.console.places import Place, place_of
