@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/queue-bridge demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 docs: .venv/installed
 	$(BIN)/python -m tests.config.page
