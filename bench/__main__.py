@@ -1,6 +1,7 @@
 """Run the benchmark's rows, or write their latest figures into the docs."""
 
 import argparse
+import compileall
 import importlib
 import pkgutil
 import signal
@@ -12,7 +13,7 @@ from fnmatch import fnmatchcase
 import bench
 from bench import publish, results
 from bench.ends import warm
-from bench.lab import Lab
+from bench.lab import ROOT, Lab
 from bench.results import console
 from bench.rows import ROWS
 
@@ -86,6 +87,7 @@ def main():
         return publish.publish()
     if options.list:
         return print("\n".join(f"{row.name:18}{row.title}" for row in rows))
+    compileall.compile_dir(ROOT / "bridge", quiet=1)  # as an installation does, but an editable one does not
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     return run(rows, options)
 

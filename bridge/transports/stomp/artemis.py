@@ -3,32 +3,25 @@
 import json
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
-from bridge.transports.stomp import garbled, mapping
+from bridge.transports.stomp import mapping
 from bridge.transports.stomp.classic import Verdict
 from bridge.transports.stomp.connection import Connection, Link, Refused, Silent
 from bridge.transports.stomp.frames import Broken, Frame
 from bridge.transports.stomp.settings import StompQueue
-
-T = TypeVar("T")
 
 _REPLIES = "queue-bridge.replies"
 _CONSUMERS = "listConsumersAsJSON"  # an operation among the counters; it gives what all consumers have in hand
 _DELIVERING = "listDeliveringMessagesAsJSON"
 _IN_HAND = ("messagesInTransit", "messagesAcknowledgedAwaitingCommit")
 _ASK_AGAIN = 3600.0
-_ASK_AGAIN_WHEN_FULL = 5.0
-_DISK_FULL = "AMQ229119"  # Artemis then hangs up on every SEND, a question too
 _PING_EVERY = 0.5
 _TYPES = {2: "ObjectMessage", 5: "MapMessage", 6: "StreamMessage"}
 _AMQP_TYPES = {"3": 6, "7": 5, "8": 6}  # by JMS_AMQP_ORIGINAL_ENCODING: a sequence, a map, a list
-_UNSURE = (
-    "its text looks like a garbled JMS StreamMessage, and the broker did not tell its type; "
-    "restart once the login has the manage permission and the broker's disk is not full"
-)
+_UNLISTED = "its text may be a JMS StreamMessage, and the broker does not list it among those that it is delivering"
 
 
 def is_doubtful(frame: Frame) -> bool:
@@ -64,36 +57,28 @@ class Counters:
         self._resource = f"queue.{queue_name(settings)}"
         self._link = Link(settings, "look")
         self._refused_until = 0.0
-        self._has_answered = False
 
     def read(self, *names: str) -> list[int] | None:
-        """None if the broker will not or cannot tell."""
-        try:
-            return self.ask(_count, *names)
-        except Broken:
-            return None
-
-    def ask(self, parse: Callable[[str, Any], T], *names: str) -> list[T] | None:
-        """None if the broker will not tell. Raises Broken if it cannot just now."""
+        """None if the broker will not tell."""
         if monotonic() < self._refused_until:
             return None
         try:
-            connection = self._link.connect()
-            with connection.turn:
-                answers = list(map(parse, names, self._ask(connection, names)))
-        except (Refused, Silent, ValueError) as error:
-            self._link.release()
-            if isinstance(error, Silent) and self._has_answered:
-                raise
+            return list(map(_count, names, self.ask(*names)))
+        except (Refused, Silent, ValueError):
             self._refused_until = monotonic() + _ASK_AGAIN
-            return None
-        except Broken as error:
-            if _DISK_FULL not in str(error):
-                raise
-            self._refused_until = monotonic() + _ASK_AGAIN_WHEN_FULL  # waiting would be for ever: reading makes room
-            return None
-        self._has_answered = True
-        return answers
+        except Broken:
+            pass
+        return None
+
+    def ask(self, *names: str) -> list[Any]:
+        """Raises Broken, or ValueError for an answer that makes no sense."""
+        connection = self._link.connect()
+        try:
+            with connection.turn:
+                return self._ask(connection, names)
+        except (Refused, Silent):
+            self._link.release()
+            raise
 
     def stranded(self) -> int:
         """Messages that count as being delivered while no consumer has any.
@@ -144,7 +129,7 @@ class _Consumer(msgspec.Struct):
     elements: list[_Listed]
 
 
-def _types(_: str, answer: str) -> dict[str, Any]:
+def _types(answer: str) -> dict[str, Any]:
     consumers = msgspec.json.decode(answer, type=list[_Consumer])
     return {str(listed.number): listed.type for consumer in consumers for listed in consumer.elements}
 
@@ -156,25 +141,31 @@ class Impostors:
     """
 
     def __init__(self, settings: StompQueue) -> None:
-        self._management = Counters(settings)  # of its own: the counters are also refused before the queue exists
+        self._management = Counters(settings)
+        self._verify = settings.verify_text
         self._types: dict[str, Any] = {}
 
     def among(self, frames: list[Frame]) -> dict[str, str]:
-        """Why to hold each, by the broker's number for it. Raises Broken if the broker cannot be asked just now."""
-        found, from_jms = {}, {}
+        """Why to hold each, by the broker's number for it. Raises Broken if the broker does not tell."""
+        found, from_jms = {}, []
         for _, headers, body, _ in frames:
             if body and mapping.is_artemis_text(headers):
                 if mapping.is_from_jms(headers):
-                    from_jms[number(headers)] = body
+                    from_jms.append(number(headers))
                 elif kind := _AMQP_TYPES.get(headers.get("JMS_AMQP_ORIGINAL_ENCODING", "")):
                     found[number(headers)] = _cannot_show(kind)
-        if not from_jms.keys() <= self._types.keys():
-            (self._types,) = self._management.ask(_types, _DELIVERING) or [{}]
-        for name, body in from_jms.items():
-            if (kind := self._types.get(name)) in _TYPES:
-                found[name] = _cannot_show(kind)
-            elif kind is None and not garbled.looks_written(body):
-                found[name] = _UNSURE
+        if not self._verify:
+            return found
+        if not all(name in self._types for name in from_jms):
+            try:
+                self._types = _types(*self._management.ask(_DELIVERING))
+            except ValueError:
+                raise Broken("the answer is not a list of messages") from None
+        for name in from_jms:
+            if name not in self._types:
+                found[name] = _UNLISTED
+            elif self._types[name] in _TYPES:
+                found[name] = _cannot_show(self._types[name])
         return found
 
     def close(self) -> None:

@@ -36,6 +36,11 @@ class StompQueue(Queue):
         description="What to do with a JMS message that shows no body and may be a StreamMessage (on Artemis, an "
         'ObjectMessage too): "hold" leaves it on the broker, "deliver" takes it as empty and loses any such content',
     )
+    verify_text: bool = Field(
+        True,
+        description="On Artemis, ask the broker whether each text from JMS is one, which takes the manage permission. "
+        "With false, a StreamMessage can be copied as garbled text",
+    )
 
     @property
     def physical_name(self) -> str:

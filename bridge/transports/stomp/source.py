@@ -17,6 +17,10 @@ from bridge.transports.stomp.subscription import Subscription
 _QUIET = 1.0
 _BEHIND_OBJECT = "it shows no body, and an ObjectMessage in this subscription keeps the broker from telling more"
 _STRANDED = "Artemis mislaid it when a connection dropped, and will deliver it once the broker is restarted"
+_UNVERIFIED = (
+    "Artemis does not tell whether a text from JMS is a garbled StreamMessage (that takes the manage permission and "
+    "room on its disk; if none is ever sent, set verify_text = false)"
+)
 _UNSEEN = "Artemis cannot convert it for STOMP and never showed it; it may be a JMS StreamMessage"
 
 
@@ -67,7 +71,7 @@ class StompSource(Source):
                 impostors = self._impostors.among(frames) if intake.on_artemis else {}
             except Broken as error:  # the subscription stays, since a reconnect would count as a delivery
                 subscription.put_back(frames)
-                raise Unavailable(f"{self._settings.key}: cannot ask for the types of messages: {error}") from None
+                raise Unavailable(f"{self._settings.key}: {_UNVERIFIED}: {error}") from None
             try:
                 deliveries = self._read(subscription, frames, impostors)
             except Broken as error:

@@ -110,13 +110,13 @@ class Wire(BaseTransport):  # type: ignore[misc]
                         break
                 if not size:
                     raise Broken("the broker closed the connection")
-                if sys.platform == "linux":  # Classic holds a small frame back until TCP acknowledges the one before
-                    self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
             except _NOT_NOW:
                 pass
             except OSError:
                 if not size:
                     raise
+        if sys.platform == "linux":  # Classic holds a small frame back until TCP acknowledges the one before
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         return bytes(buffer[:size])
 
     def _run(self, receive: Callable[[bytes], None], tick: Callable[[], None]) -> None:
