@@ -2,6 +2,7 @@
 
 from base64 import b64decode, b64encode
 from datetime import UTC, datetime, timedelta
+from enum import Enum
 from functools import lru_cache
 from types import NoneType
 from typing import Any
@@ -101,7 +102,7 @@ def validate(message: Message) -> None:
         _check_zone("expires_at", message.expires_at)
     if origin := message.origin:
         _check_type("origin.queue", type(origin.queue), str)
-        if not (isinstance(origin.id, str | None) and isinstance(origin.destination, str | None)):
+        if type(origin.id) not in (str, NoneType) or type(origin.destination) not in (str, NoneType):
             raise ValueError("origin.id and origin.destination must be str or None")
     if message.body and len(message.body) > MAX_BODY:
         raise ValueError(f"the body has {len(message.body):,} bytes; the limit is {MAX_BODY >> 20} MiB")
@@ -127,6 +128,8 @@ def _check_types(*types: type) -> None:
 def _check_type(name: str, given: type, kind: type) -> None:
     if not issubclass(given, kind) or (kind is int and given is bool):
         raise ValueError(f"{name} must be {kind.__name__}, not {given.__name__}")
+    if given is not kind and kind in (str, int, datetime) and not issubclass(given, Enum):  # msgspec cannot write it
+        raise ValueError(f"{name} must be a plain {kind.__name__}, not {given.__name__}")
 
 
 def _check_zone(name: str, time: datetime | None) -> None:

@@ -1,6 +1,7 @@
 """What the Python API says to a caller's mistakes."""
 
-from datetime import datetime
+from datetime import UTC, datetime
+from enum import StrEnum
 
 import pytest
 
@@ -32,3 +33,15 @@ def test_a_wrong_argument_is_named(site, line):
     site.configure("[queues.A]")
     with site.api() as bridge, pytest.raises(BridgeError, match=line):
         MISTAKES[line](bridge)
+
+
+def test_a_field_of_a_subclass_is_refused_by_name_and_an_enum_is_its_value(site):
+    class Timestamp(datetime):
+        pass
+
+    site.configure("[queues.A]")
+    with Bridge.from_file(site.path) as bridge:
+        with pytest.raises(BridgeError, match="timestamp must be a plain datetime, not Timestamp"):
+            bridge.post("A", Message(timestamp=Timestamp(2030, 1, 1, tzinfo=UTC)))
+        bridge.post("A", Message(type=StrEnum("Kind", ["order"]).order))
+        assert [message.type for message in bridge.peek("A")] == ["order"]
