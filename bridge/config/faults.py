@@ -40,6 +40,14 @@ def did_you_mean(word: object, choices: Iterable[str], *, or_list: bool = False)
     return f"; expected one of: {', '.join(lowered.values())}" if or_list and 0 < len(lowered) <= 20 else ""
 
 
+def name_problem(name: str) -> str | None:
+    """The store keeps some names for rows of its own."""
+    if name.isprintable() and 0 < len(name) <= 200 and not re.search("^bridge:|^dead:|/staged$", name):
+        return None
+    rule = "use 1 to 200 printable characters, with no bridge: or dead: in front and no /staged at the end"
+    return f"{name!r:.60} cannot be a name: {rule}"
+
+
 def _unknown_key(name: str, known: list[str]) -> str:
     needs, advice = _INSTEAD.get(name, ("", ""))
     return f"unknown key; {advice}" if needs in known else f"unknown key{did_you_mean(name, known, or_list=True)}"
@@ -95,9 +103,8 @@ class Faults:
         for name, table in self.table(key, value, of_tables=True).items():
             if not isinstance(table, dict):
                 self.add(f"{key}.{name}", f"expected a table; each has a header with its name, such as [{key}.NAME]")
-            elif not (name.isprintable() and 0 < len(name) <= 200) or re.search("^bridge:|^dead:|/staged$", name):
-                rule = "use 1 to 200 printable characters, with no bridge: or dead: in front and no /staged at the end"
-                self.add(key, f"{name!r:.60} cannot be a name: {rule}")
+            elif problem := name_problem(name):
+                self.add(key, problem)
             elif table and all(isinstance(v, dict) and not did_you_mean(k, own_keys) for k, v in table.items()):
                 for inner in table:
                     hint = f'a name with a dot needs quotes: [{key}."{name}.{inner}"]'

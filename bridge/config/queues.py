@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ConfigDict
 
 from bridge import secrets, transports
-from bridge.config.faults import Faults, did_you_mean, keys_of
+from bridge.config.faults import Faults, did_you_mean, keys_of, name_problem
 from bridge.contracts import ConfigError
 from bridge.transports.database import SqlQueue
 from bridge.transports.queue import Queue
@@ -75,7 +75,10 @@ class Queues:
             self.faults.unknown(server_key, shared, known)
         merged = {name: value for name, value in merged.items() if name in known}
         merged = {"name": label or "unnamed", **merged, "label": label, "key": server_key}
-        return self.faults.validate(kind, merged, server_key, lambda field: key if field in own else server_key)
+        queue = self.faults.validate(kind, merged, server_key, lambda field: key if field in own else server_key)
+        if isinstance(queue, SqlQueue) and (problem := name_problem(queue.name)):
+            self.faults.add(f"{key}.name" if "name" in own else key, problem)
+        return queue
 
     def _transport(self, written: Any, key: str) -> type[Queue] | None:
         if written is self.store_url:

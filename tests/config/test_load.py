@@ -115,3 +115,10 @@ def test_a_schedule_follows_summer_time():
         return datetime.fromtimestamp(moment, UTC).hour
 
     assert (after(28), after(29)) == (5, 4)
+
+
+@pytest.mark.parametrize("name", ["", "B/staged", "bridge:alerts"])
+def test_a_database_queue_cannot_be_given_a_name_that_the_store_keeps(tmp_path, name):
+    (tmp_path / "bridge.toml").write_text(f'[queues.A]\nname = "{name}"\n')
+    with pytest.raises(ConfigError, match=f"^queues.A.name: '{name}' cannot be a name"):
+        load(tmp_path / "bridge.toml")
