@@ -66,13 +66,16 @@ def config_loader(*, thorough: bool = False) -> "Callable[[], Config]":
     from bridge.config.files import read_variables
 
     path, env_file = config_path().absolute(), click.get_current_context().meta.get("env_file")
-    inherited = set(os.environ)
+    inherited, ever_read = set(os.environ), set[str]()
 
     def read() -> "Config":
         if env_file:
-            variables = read_variables(Path(env_file))
+            variables = {name: value for name, value in read_variables(Path(env_file)).items() if name not in inherited}
+            for name in ever_read - variables.keys():  # or a reload would accept what a restart refuses
+                os.environ.pop(name, None)
+            ever_read.update(variables)
             try:
-                os.environ.update({name: value for name, value in variables.items() if name not in inherited})
+                os.environ.update(variables)
             except UnicodeError:
                 raise ConfigError(f"--env-file {env_file}: has text that the locale lacks; use a UTF-8 one") from None
         return load(path, thorough=thorough)

@@ -118,3 +118,14 @@ def test_a_refused_reload_keeps_no_variable_of_its_env_file(site):
     instance.logged("changed=a")
     site.post("A", [Message()])
     assert eventually(lambda: site.lines("words")) == ["x"]
+
+
+def test_a_secret_taken_out_of_the_env_file_is_missed_by_the_reload(site):
+    site.configure(rule("a", 'task = { command = ["sh", "-c", "echo $W >> words"], env = { W = "${WORD}" } }'))
+    site.write("env", "WORD=first\n")
+    instance = site.start("--env-file", "env")
+    site.write("env", "")
+    instance.signal(signal.SIGHUP)
+    instance.logged("WORD is not set")
+    site.post("A", [Message()])
+    assert eventually(lambda: site.lines("words")) == ["first"]
