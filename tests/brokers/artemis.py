@@ -1,17 +1,26 @@
-"""ActiveMQ Artemis from its archive on Maven Central, as `artemis create` sets it up."""
+"""ActiveMQ Artemis from Maven Central, in two versions."""
 
 import shutil
+from pathlib import Path
 
 from . import jvm
 from .base import CONFIG
-from .fetch import Missing, distribution
+from .fetch import Missing, cached, distribution, jars, need
 from .process import run
 from .stomp_broker import StompBroker
 
 VERSION = "2.40.0"
+NEWER = "2.57.0"
+JARS = (
+    *(f"org.apache.artemis:artemis-{part}:{NEWER}" for part in ("server", "stomp-protocol")),
+    "org.slf4j:slf4j-simple:2.0.17",
+)
+SOURCE = Path(__file__).parent / "java/artemis/Embedded.java"
 
 
 class Artemis(StompBroker):
+    """From its archive, as `artemis create` sets it up."""
+
     name = "artemis"
 
     @property
@@ -42,3 +51,27 @@ class Artemis(StompBroker):
     def _launch(self):
         env = {"JAVACMD": jvm.java(), "JAVA_ARGS": " ".join([*jvm.SERVER, "-Dlog4j2.disableJmx=true"])}
         return self._spawn(self.folder / "bin/artemis", "run", env=env)
+
+
+class NewerArtemis(StompBroker):
+    """Does not mislay messages. It is assembled from its jars, and speaks neither OpenWire nor TLS."""
+
+    name = "artemis"
+    ports = ("port",)
+    has_container = False
+
+    @classmethod
+    def install(cls):
+        """Return the class path."""
+        jvm.java()
+        libraries = jars("artemis-jars", *JARS) / "*"
+
+        def build(folder):
+            run(need("javac"), "--release", "17", "-cp", libraries, "-d", folder, SOURCE)
+
+        return f"{cached('artemis-classes', [JARS, SOURCE.read_text()], build)}:{libraries}"
+
+    def _launch(self):
+        address = f"tcp://{self.host}:{self.port}"
+        flags = *jvm.SERVER, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"  # at info, it audits every message
+        return self._spawn(jvm.java(), *flags, "-cp", self.home, "Embedded", address, self.user, self.password)

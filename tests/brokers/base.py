@@ -38,6 +38,7 @@ class Broker:
     """Subclasses give `install`, `_launch` and `_ready`, and `_prepare` if the first start needs work."""
 
     name = None  # its service in docker-compose.yml
+    has_container = True
     ports = ("port",)  # attributes that each get a free port
     stop_signal = signal.SIGTERM
     host = HOST
@@ -113,7 +114,7 @@ class Broker:
         return self._container.logs() if self._container else (self.folder / "output").read_text(errors="replace")
 
     def _create(self):
-        if docker.available():
+        if self.has_container and docker.available():
             self._container = docker.Service(self.name, self._variables())
             return
         self.home = self.install()

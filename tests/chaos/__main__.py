@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack
 from statistics import median
 
-from tests.brokers import ActiveMQ, Artemis, Missing, Postgres, ProxiedKafka, RabbitMQ
+from tests.brokers import ActiveMQ, Artemis, Missing, NewerArtemis, Postgres, ProxiedKafka, RabbitMQ
 from tests.chaos import soak
 from tests.chaos.faults import WEIGHTS, Faults, campaign, deal, small_disk
 from tests.chaos.flows import BROKERS, FLOWS
@@ -52,6 +52,7 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), help="only these kinds of fault")
     parser.add_argument("--brokers", nargs="*", choices=BROKERS, default=BROKERS, help="only these, and PostgreSQL")
+    parser.add_argument("--old-artemis", action="store_true", help="run the version that mislays messages")
     parser.add_argument("--soak", type=float, metavar="MINUTES")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -63,7 +64,7 @@ def main():
     ends = {*options.brokers, "postgres", "task"}
     flows = [flow for flow in FLOWS if {flow.source, flow.destination} <= ends]
     with ExitStack() as stack:
-        kinds = Postgres, ActiveMQ, Artemis, RabbitMQ, ProxiedKafka
+        kinds = Postgres, ActiveMQ, Artemis if options.old_artemis else NewerArtemis, RabbitMQ, ProxiedKafka
         brokers = {kind.name: stack.enter_context(kind()) for kind in kinds if kind.name in ends}
         rig = stack.enter_context(Rig(folder, brokers, flows, options.seed, store=soak.STORE if options.soak else ""))
         (run_soak if options.soak else run_campaign)(rig, options)

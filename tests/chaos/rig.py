@@ -205,7 +205,7 @@ class Rig:
         return None
 
     def _restart_artemis_if_told(self):
-        """The one thing that an operator has to do: see docs/activemq.md. Only once all else has arrived."""
+        """What an operator has to do for Artemis 2.40: see docs/activemq.md. Only once all else has arrived."""
         missing = self.ledger.missing()
         if not missing or any(self.ledger.flows[name].source != "artemis" for name in missing):
             return False

@@ -1,4 +1,4 @@
-"""What the campaign found of Artemis: it can mislay a message when a STOMP connection drops."""
+"""What the campaign found of Artemis 2.40: it can mislay a message when a STOMP connection drops."""
 
 from contextlib import ExitStack
 
