@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,20 +12,24 @@ from bridge.store import rows
 from bridge.store.database import Database
 from bridge.store.schema import CLOCK, messages, now, receipts
 
-# The receipts travel as one value, which costs the driver far less than an array of them.
-_STARTS = {
-    "postgresql": "s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), {width}))",
-    "sqlite": "RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + {width} FROM s WHERE n + {width} < :size)",
+# The receipts travel as one value, there and back, which costs the driver far less than an array or a row for each.
+_AROUND = {
+    "postgresql": "WITH s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), {width})), issued AS ({insert}) "
+    "SELECT coalesce(string_agg(key, ''), '') FROM issued",
+    "sqlite": "WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + {width} FROM s WHERE n + {width} < :size) "
+    "{insert}",
 }
-_ISSUE = {  # by dialect, and whether each key has its content behind it
-    (dialect, paired): sa.text(
-        f"WITH {starts.format(width=32 if paired else 16)} INSERT INTO bridge_receipts (key, content, expires_at) "
-        f"SELECT substr(:keys, n, 16), {'substr(:keys, n + 16, 16)' if paired else 'NULL'}, {CLOCK[dialect]} + :keep "
-        "FROM s WHERE true ON CONFLICT DO NOTHING RETURNING key"
+
+
+@cache
+def _issue(dialect: str, paired: bool) -> sa.TextClause:
+    """`paired` if each key has its content behind it."""
+    content = "substr(:keys, n + 16, 16)" if paired else "NULL"
+    insert = (
+        f"INSERT INTO bridge_receipts (key, content, expires_at) SELECT substr(:keys, n, 16), {content}, "
+        f"{CLOCK[dialect]} + :keep FROM s WHERE true ON CONFLICT DO NOTHING RETURNING key"
     )
-    for dialect, starts in _STARTS.items()
-    for paired in (False, True)
-}
+    return sa.text(_AROUND[dialect].format(width=32 if paired else 16, insert=insert))
 
 
 @lru_cache(4096)
@@ -56,7 +60,10 @@ def first_times(
         return [True] * len(keys)
     wanted = b"".join([key + contents[key] for key in ordered] if contents else ordered)
     arguments = {"keys": wanted, "size": len(wanted), "keep": int(keep * 1000)}
-    issued = dict.fromkeys(connection.scalars(_ISSUE[connection.dialect.name, bool(contents)], arguments).all(), True)
+    joined = b"".join(connection.scalars(_issue(connection.dialect.name, bool(contents)), arguments).all())
+    if len(joined) == 16 * len(ordered):
+        return [True] * len(keys)
+    issued = {joined[at : at + 16]: True for at in range(0, len(joined), 16)}
     return [key is None or issued.pop(key, False) for key in keys]
 
 
