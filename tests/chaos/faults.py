@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections import Counter
+from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext, suppress
 
 from tests.brokers import Missing
@@ -15,6 +16,7 @@ from tests.brokers.process import Will, run
 
 WEIGHTS = {"kill": 4, "freeze": 4, "reload": 3, "cut": 8, "stall": 4, "crash": 2, "fill": 1}
 GAP = 0.8  # seconds between faults, on average
+LATE = 30  # seconds after the last fault of a round
 
 
 def small_disk(rig):
@@ -140,13 +142,16 @@ def campaign(faults, seed, messages, rounds, longest=10, say=print):
     count = -(-messages // (len(rounds) * sum(flow.weight for flow in rig.flows)))
     for number, kinds in enumerate(rounds, 1):
         seconds, began = GAP * len(kinds) + longest / 2, time.monotonic()
-        work = rig.send(count, round(seconds / 2), seconds)
+        sending = rig.send(count, round(seconds / 2), seconds)
+        work = {future: f"sending to {kind}" for future, kind in zip(sending, rig.brokers, strict=True)}
         for kind in kinds:
             time.sleep(dice.uniform(0, 2 * GAP))
             name, detail, arguments = faults.draw(kind, dice, longest)
             say(f"{time.strftime('%X')} {name} {detail}")
             dealt[name] += 1
-            work.append(rig.pool.submit(getattr(faults, kind), *arguments))
+            work[rig.pool.submit(getattr(faults, kind), *arguments)] = f"{name} {detail}"
+        for future in wait(work, timeout=LATE).not_done:
+            say(f"{time.strftime('%X')} still not over: {work[future]}")
         for future in work:
             future.result()
         healed = time.monotonic()
