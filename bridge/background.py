@@ -16,7 +16,7 @@ def in_background(work: Callable[[], T]) -> "Future[T]":
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:  # or a SystemExit would leave the future open for ever
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()

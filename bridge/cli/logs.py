@@ -30,6 +30,11 @@ class _Lines(logging.Handler):
     def __init__(self, form: str) -> None:
         super().__init__()
         self._form = form
+        self._journal = goes_to_journal()
+        self._colour = sys.stderr.isatty() and "NO_COLOR" not in os.environ
+
+    def _paint(self, text: str, **style: Any) -> str:
+        return click.style(text, **style) if self._colour else text
 
     def emit(self, record: logging.LogRecord) -> None:
         # Looks up sys.stderr each time, since a progress bar takes its place for a while.
@@ -40,18 +45,15 @@ class _Lines(logging.Handler):
         event, given = cast(tuple[str, dict[str, Any]], record.args)
         level, trace = record.levelname.lower(), redact(traceback.format_exc()) if record.exc_info else ""
         fields = {name: redact(value) if isinstance(value, str) else value for name, value in given.items()}
-        prefix, now = f"<{_PRIORITIES[level]}>" * goes_to_journal(), datetime.now().astimezone()
+        prefix, now = f"<{_PRIORITIES[level]}>" * self._journal, datetime.now().astimezone()
         if self._form == "json":
             fields = {"time": now.isoformat(timespec="milliseconds"), **fields, "event": event, "level": level}
             return prefix + json.dumps(fields | ({"traceback": trace} if trace else {}), default=str)
-        start = prefix or f"{_paint(f'{now:%Y-%m-%d %H:%M:%S}', dim=True)} {_paint(f'{level:7}', fg=_COLOURS[level])} "
-        pairs = (f"{_paint(name + '=', dim=True)}{_quoted(value)}" for name, value in fields.items())
-        first = " ".join([start + _paint(event, bold=True), *pairs])
+        paint = self._paint
+        start = prefix or f"{paint(f'{now:%Y-%m-%d %H:%M:%S}', dim=True)} {paint(f'{level:7}', fg=_COLOURS[level])} "
+        pairs = (f"{paint(name + '=', dim=True)}{_quoted(value)}" for name, value in fields.items())
+        first = " ".join([start + paint(event, bold=True), *pairs])
         return "\n".join([first, *(prefix + printable(line) for line in trace.splitlines())])
-
-
-def _paint(text: str, **style: Any) -> str:
-    return click.style(text, **style) if sys.stderr.isatty() and "NO_COLOR" not in os.environ else text
 
 
 def _quoted(value: Any) -> str:

@@ -61,7 +61,11 @@ def _instances(store: Database, now: int) -> list[Any]:
 
 def live_workers(store: Database) -> dict[str, list[tuple[Any, Any]]]:
     """By rule: each running instance that has it, with what that instance says of it."""
-    instances = {i.id: i for i in _instances(store, overview.clock(store)) if i.state == "running"}
+    return _workers_of(store, _instances(store, overview.clock(store)))
+
+
+def _workers_of(store: Database, seen: list[Any]) -> dict[str, list[tuple[Any, Any]]]:
+    instances = {i.id: i for i in seen if i.state == "running"}
     found: dict[str, list[tuple[Any, Any]]] = {}
     for worker in overview.worker_states(store, instances):
         found.setdefault(worker.rule, []).append((instances[worker.instance], worker))
@@ -87,7 +91,8 @@ class _Facts:
 def _gather(store: Database) -> _Facts:
     try:
         now = overview.clock(store)
-        facts = _Facts(now, _instances(store, now), live_workers(store))
+        instances = _instances(store, now)
+        facts = _Facts(now, instances, _workers_of(store, instances))
     except NoStore:
         return _Facts()
     recent = {instance.id: instance for instance in facts.instances[:50]}

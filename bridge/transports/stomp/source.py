@@ -142,7 +142,7 @@ class StompSource(Source):
         deliveries = []
         for _, headers, body, size in frames:
             handle, stamp = headers[handle_header], headers.get("timestamp", "0")
-            name = handle.rpartition(",")[2] if on_artemis else headers.get("message-id", "")
+            name = artemis.number(headers) if on_artemis else headers.get("message-id", "")
             message = mapping.to_message(headers, body, on_artemis)
             if bodies and handle in bodies:
                 classic.fill(message, bodies[handle])
