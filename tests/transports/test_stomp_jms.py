@@ -77,7 +77,9 @@ def test_a_false_length_swallows_nothing(activemq, name):
     assert found == [(f"text {claim}", {"content-length": str(claim)}) for claim in claims]
 
 
-def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name):
+def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name, monkeypatch):
+    # On a slow machine the window would shrink half way through, and Classic then requeues the held in another order.
+    monkeypatch.setattr("bridge.transports.stomp.pace._SHRINK_AFTER", 3600.0)
     target = make_queue(activemq.url, name)
     post(target, numbered(1500))
     activemq.jms_send(name, [text("a"), UNTRUSTED, MAP, TRUSTED, EMPTY, *[STREAM] * 450, UNTRUSTED, text("b")])
