@@ -23,11 +23,15 @@ def check(connect: bool) -> None:
     if connect:
         from bridge.operations.connect import try_connections
 
-        failed = False
-        for name, fault in try_connections(config):
-            complain(f"error: {fault}") if fault else say(f"{name}: connected")
-            failed |= bool(fault)
-        sys.exit(int(failed))
+        findings = list(try_connections(config))
+        failed = {finding.key for finding in findings if finding.fault}
+        for key in dict.fromkeys(finding.key for finding in findings if finding.key not in failed):
+            say(f"{key}: connected")
+        for warning in dict.fromkeys(warning for finding in findings for warning in finding.warnings):
+            complain(f"warning: {warning}")
+        for fault in dict.fromkeys(finding.fault for finding in findings if finding.fault):
+            complain(f"error: {fault}")
+        sys.exit(int(bool(failed)))
 
 
 @click.command()

@@ -2,14 +2,15 @@
 
 import threading
 
-from bridge.config import Config, Topic
+from bridge.config import Config, Rule, Topic
 from bridge.contracts import Destination
 from bridge.secrets import Url
 from bridge.store.database import Database
 from bridge.store.lease import Lease
 from bridge.transports.database import SqlQueue
-from bridge.transports.database.destination import RowDestination, TopicDestination
-from bridge.transports.queue import Queue
+from bridge.transports.database.destination import RowDestination
+from bridge.transports.database.topic import TopicDestination
+from bridge.transports.queue import Queue, SourceContext
 
 
 class Databases:
@@ -47,6 +48,13 @@ class Databases:
             lease.stop()
         for database in self._open.values():
             database.close()
+
+
+def source_context(rule: Rule, store: Database) -> SourceContext:
+    settings = rule.settings
+    return SourceContext(
+        rule.name, store, settings.mode != "shared", settings.group_by.text if settings.group_by else None
+    )
 
 
 def queue_destination(config: Config, databases: Databases, target: Queue | Topic) -> Destination:

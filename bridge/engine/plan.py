@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bridge.config import Config, Rule
 from bridge.config.model import staged
 from bridge.contracts import Destination, Source
-from bridge.engine.databases import Databases, queue_destination
+from bridge.engine.databases import Databases, queue_destination, source_context
 from bridge.engine.gate import Gate, Throttle, Timer
 from bridge.engine.outage import usual_wait
 from bridge.engine.tally import Tally
@@ -14,9 +14,9 @@ from bridge.steps import Stepped
 from bridge.tasks import Task
 from bridge.transports.database import SqlQueue
 from bridge.transports.database.deliveries import Reading
-from bridge.transports.database.destination import Stage
 from bridge.transports.database.ordered import GroupSource, LineSource
 from bridge.transports.database.source import RowSource
+from bridge.transports.database.stage import Stage
 from bridge.transports.queue import Queue
 
 _CLAIMS = {"shared": RowSource, "keyed": GroupSource, "failover": LineSource, "exclusive": LineSource}
@@ -99,7 +99,7 @@ class Planner:
 
     def _broker(self, rule: Rule, queue: Queue, *, exclusive: bool) -> Source:
         if not isinstance(queue, SqlQueue):
-            return queue.source(exclusive=exclusive)
+            return queue.source_for(source_context(rule, self.databases.store))
         lease = self.databases.lease(queue.url, self.instance)
         reading = Reading(
             queue.name, queue.label, in_store=False, in_order=exclusive, runs_code=rule.runs_code and not exclusive

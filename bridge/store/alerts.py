@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
+from bridge.display import plural
 from bridge.message import Message, from_millis
 from bridge.store import enqueue, rows
 from bridge.store.database import Database
@@ -14,6 +15,7 @@ from bridge.store.schema import alerts, now
 
 a = alerts
 _OPEN = sa.select(a, now.label("now")).where(a.c.cleared_at.is_(None))
+_SKIPPED = sa.and_(a.c.kind == "skipped", a.c.cleared_at.is_(None))
 
 
 class Condition(NamedTuple):
@@ -37,7 +39,10 @@ def _changes(
         elif condition.total < row.total:
             changes.append(("", condition, row))
     for (kind, subject), row in standing.items():
-        if kind != "overdue" or subject in queues or row.now - row.told_at > 86_400_000:  # or another config's queue
+        if kind == "skipped":
+            if row.told_at is None:
+                changes.append(("raised", Condition(kind, subject, row.text, row.total), row))
+        elif kind != "overdue" or subject in queues or row.now - row.told_at > 86_400_000:  # or another config's queue
             changes.append(("cleared", Condition(kind, subject, f"cleared: {row.text}"), row))
     return changes
 
@@ -71,6 +76,22 @@ def reconcile(
                     enqueue.add(database, connection, [rows.encode(to, _message(status, condition, since))])
     database.signals.send([to] if to else [])
     return told
+
+
+def note_skipped(database: Database, connection: sa.Connection, rule: str, count: int, reason: str) -> None:
+    """Records in the caller's transaction that a rule's source discarded messages that the rule had not read.
+
+    No later event can show that this is mended, so the alert stays open until an operator dismisses it.
+    """
+    database.lock(connection, "alerts")
+    before = connection.execute(sa.select(a.c.id, a.c.total).where(_SKIPPED, a.c.subject == rule)).first()
+    total = count + (before.total if before else 0)
+    text = f"{rule} skipped {plural(total, 'message') if total else 'messages'}: {reason}"
+    values = {"text": rows.storable(text), "total": total, "told_at": None}  # `reconcile` tells the pager
+    if before:
+        connection.execute(sa.update(a).where(a.c.id == before.id).values(values))
+    else:
+        connection.execute(sa.insert(a).values(kind="skipped", subject=rule, raised_at=now, **values))
 
 
 def _message(status: str, condition: Condition, since: datetime) -> Message:

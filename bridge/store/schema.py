@@ -10,7 +10,7 @@ from sqlalchemy import BigInteger, Integer, LargeBinary, Text
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-VERSION = "0001"
+VERSION = "0004"
 VERSION_TABLE = "bridge_version"
 CHANNEL = "bridge_messages"
 

@@ -1,7 +1,8 @@
 """The settings that every queue has, and what a transport builds from them."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
@@ -9,6 +10,19 @@ from pydantic.json_schema import SkipJsonSchema
 from bridge.contracts import BridgeError, Destination, Source
 from bridge.message import Message
 from bridge.settings import Duration, Settings, Text, Url
+
+if TYPE_CHECKING:
+    from bridge.store.database import Database
+
+
+@dataclass(frozen=True)
+class SourceContext:
+    """What a transport may know of the rule that reads one of its queues."""
+
+    rule: str
+    store: "Database"
+    exclusive: bool = False  # the rule keeps the queue's order
+    group_by: str | None = None  # the rule's expression, as it was written
 
 
 class Queue(Settings):
@@ -34,6 +48,10 @@ class Queue(Settings):
         """Does no I/O. An exclusive source gets nothing while an earlier consumer holds unacknowledged messages."""
         raise BridgeError(f"{self.key}: this transport cannot be a source")
 
+    def source_for(self, context: SourceContext) -> Source:
+        """Does no I/O. A transport overrides this in place of `source` if it needs the store or more of the rule."""
+        return self.source(exclusive=context.exclusive)
+
     def destination(self) -> Destination:
         """Does no I/O."""
         raise BridgeError(f"{self.key}: this transport cannot be a destination")
@@ -50,6 +68,17 @@ class Queue(Settings):
         finally:
             destination.close()
         return None
+
+    def check_source(self, context: SourceContext) -> list[str]:
+        """For `check --connect`: tries every right that reading will need, and raises BridgeError if one is missing.
+
+        Consumes nothing. Returns a warning for each setting of the server by which it may lose messages.
+        """
+        return []
+
+    def check_destination(self) -> list[str]:
+        """As `check_source`, for writing. Leaves no message behind."""
+        return []
 
     def faults(self, role: Literal["source", "destination"]) -> list[str]:
         """Why these settings cannot serve in that role, for `check`."""

@@ -1,20 +1,15 @@
 """Writes rows, each batch with its receipts in one transaction."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
 from typing import Any
 
-from bridge import values
 from bridge.contracts import SKIPPED, WINDOW, BridgeError, Delivery, Done, Down, Reject, Report, Setback
 from bridge.message import Message
 from bridge.pool import Pool
-from bridge.store import counts, enqueue, progress, rows
+from bridge.store import enqueue, rows
 from bridge.store.database import Database
-from bridge.store.verdict import Verdict
-
-Route = Callable[[Message], tuple[list[str], dict[str, str]]]
 
 
 class RowDestination(Pool):
@@ -108,63 +103,3 @@ class Conflict(Reject):
 
     def __init__(self) -> None:
         super().__init__("this idempotency key was used before, for other content")
-
-
-class TopicDestination(RowDestination):
-    """A copy for each subscription whose filter matches, all in the same transaction."""
-
-    copies_once = False
-
-    def __init__(self, database: Database, topic: str, keep: float, route: Route) -> None:
-        super().__init__(database, topic, keep)
-        self.route = route
-
-    def encode(self, message: Message) -> Any:
-        row = rows.encode(self.queue, message)[:-1]
-        matching, failures = self.route(message)
-        # A filter that fails makes a dead letter of its own subscription's copy, and of no other.
-        failed = [((*row, name), Verdict(f"topic:{self.queue}", error).columns()) for name, error in failures.items()]
-        return [(*row, name) for name in matching], failed
-
-    def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
-        copies = [copy for made, _ in encoded for copy in made]
-        enqueue.add(self.database, connection, copies)
-        enqueue.add_failed(connection, (row for _, failed in encoded for row in failed))
-        if unmatched := sum(not (made or failed) for made, failed in encoded):
-            progress.count(connection, {(self.queue, "unmatched"): unmatched})
-        return {copy[-1] for copy in copies}
-
-
-class Stage(RowDestination):
-    """Where a rule's intake puts messages that need the store's order or clocks. Takes none while it holds `limit`."""
-
-    def __init__(
-        self, database: Database, queue: str, keep: float, limit: int, group_by: Callable[[Message], Any] | None
-    ) -> None:
-        super().__init__(database, queue, keep)
-        self.limit = limit
-        self.group_by = group_by
-        self._counted = limit  # so that the first look counts
-        self._added = self._added_at_count = 0
-        self._count_at = 0.0
-
-    def encode(self, message: Message) -> Any:
-        group = self.group_by(message) if self.group_by else None
-        # 7 and "7" are one group, since a hop through STOMP turns one into the other.
-        order = rows.order_key("" if group is None else values.to_text(group)[0]) if self.group_by else None
-        return rows.encode(self.queue, message, order)
-
-    def write(self, batch: list[Delivery]) -> list[bool]:
-        new = super().write(batch)
-        self._added += sum(new)  # after the commit: a count in between may see them twice, but cannot miss them
-        return new
-
-    def window(self) -> int:
-        if self._room() <= 0 and (started := time.monotonic()) > self._count_at:
-            self._added_at_count = self._added
-            self._counted = counts.live_up_to(self.database, self.queue, self.limit)
-            self._count_at = started + 20 * (time.monotonic() - started)
-        return max(0, min(WINDOW, self._room()))
-
-    def _room(self) -> int:
-        return self.limit - self._counted - (self._added - self._added_at_count)

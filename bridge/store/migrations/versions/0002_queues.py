@@ -1,0 +1,8 @@
+"""Changes to the table of messages."""
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""Which rule of which config reads each queue's rows."""
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    pass
