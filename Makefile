@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs demo test lint bench chaos soak
+.PHONY: docs demo test versions lint bench chaos soak
 
 demo: .venv/installed
 	$(BIN)/queue-bridge demo
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+versions: .venv/installed
+	$(BIN)/pytest -m versions
 
 docs: .venv/installed
 	$(BIN)/python -m tests.config.page
