@@ -30,11 +30,23 @@ class ConfigError(BridgeError):
 
 
 class Setback(BridgeError):
-    """Why a message was not delivered. `detail` holds a traceback or a response; `after` says when to try again."""
+    """Why a message was not delivered. `detail` holds a traceback or a response.
 
-    def __init__(self, reason: str = "", *, after: float | timedelta | None = None, detail: str | None = None) -> None:
+    `after` is the user's own wait in seconds, and replaces that of the retry policy. `not_before` is the wait that a
+    server asked for, also in seconds: it can make a wait longer, but never shorter.
+    """
+
+    def __init__(
+        self,
+        reason: str = "",
+        *,
+        after: float | timedelta | None = None,
+        not_before: float | None = None,
+        detail: str | None = None,
+    ) -> None:
         super().__init__(reason or type(self).__name__)
         self.after = after.total_seconds() if isinstance(after, timedelta) else None if after is None else float(after)
+        self.not_before = max(0.0, not_before or 0.0)
         self.detail = detail
 
 
@@ -62,6 +74,10 @@ class Unknown(Down):
     """The connection broke with this message unconfirmed: it may have arrived, and may be the cause."""
 
 
+class NotStarted(Unavailable):
+    """The destination gave the message back without trying it, so it can be submitted again at once."""
+
+
 class Done(Enum):
     """Ways in which a message is finished with. The values name the counters."""
 
@@ -76,6 +92,20 @@ class Skipped:
 
 SKIPPED = Skipped()
 Outcome = Done | Setback | Skipped
+
+
+def setback_of(outcome: object) -> Setback | None:
+    """Returns None if the outcome finishes its message, and otherwise the reason why it does not.
+
+    Every reader of outcomes asks this function, so that nothing but `Done` can pass for a confirmation.
+    """
+    if isinstance(outcome, Done):
+        return None
+    if isinstance(outcome, Setback):
+        return outcome
+    if isinstance(outcome, Skipped):
+        return NotStarted("the destination gave the message back without trying it")
+    return Down(f"the destination reported a {type(outcome).__name__}, which is not an outcome")
 
 
 class Delivery(msgspec.Struct, eq=False):

@@ -82,6 +82,7 @@ class Outage:
         fault = self.fault = self.fault or Fault(str(error))
         fault.reason = str(error)
         probed = self.probe in deliveries
+        asked = min(max(error.after or 0, error.not_before), MAX_QUIET)
         if type(error) is not Down:
             if len(self._doubts) > MAX_DOUBTS:
                 self._doubts, self._singly, self._twice, self._tries = {}, set(), set(), {}
@@ -99,15 +100,15 @@ class Outage:
         if first:
             self._budget, self._round_over = 3, False
         if not isinstance(error, Down | Unknown) and deliveries and all(d.key in self._culprits for d in deliveries):
-            self._not_before = now + min(error.after or 0, MAX_QUIET)
+            self._not_before = now + asked
             return
         if probed and not first:
             self._budget = min(self._budget, 2) - 1 if isinstance(error, Unknown) else self._budget - 1
-        if type(error) is Down or self._budget <= 0 or (first and (error.after or isinstance(error, Unknown))):
+        if type(error) is Down or self._budget <= 0 or (first and (asked or isinstance(error, Unknown))):
             self._budget = 0
             self._end_round(now)
-        if error.after:
-            self.quiet_until = now + min(error.after, MAX_QUIET)
+        if asked:
+            self.quiet_until = now + asked
 
     def found_none(self, now: float, *, in_flight: bool) -> None:
         """No message is at hand that this round has not tried."""

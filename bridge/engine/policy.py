@@ -29,13 +29,14 @@ def judge(rule: Rule, delivery: Delivery, error: Setback) -> Verdict:
     verdict.kind = "unavailable" if isinstance(error, Unavailable) else "failed"
     if policy.attempts != "unlimited" and attempts >= policy.attempts:
         return verdict
+    least = min(MAX_WAIT, error.not_before)
     if error.after is not None:
-        verdict.wait = min(MAX_WAIT, max(0.0, error.after))
+        verdict.wait = max(least, min(MAX_WAIT, error.after))
     elif policy.schedule:
         now = time.time()
-        verdict.wait = next_time(policy.schedule, policy.timezone, now) - now
+        verdict.wait = next_time(policy.schedule, policy.timezone, now + least) - now
     else:
-        verdict.wait = policy.wait(attempts) * (1 + random.random() * policy.jitter)
+        verdict.wait = max(least, policy.wait(attempts) * (1 + random.random() * policy.jitter))
     return verdict
 
 

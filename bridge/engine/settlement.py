@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from bridge import log
-from bridge.contracts import BridgeError, Delivery, Done, Down, Outcome, Setback, Unavailable
+from bridge.contracts import BridgeError, Delivery, Done, Down, NotStarted, Outcome, Unavailable, setback_of
 from bridge.engine.feed import Feed
 from bridge.engine.outage import Fault
 from bridge.engine.outlet import Outlet
@@ -55,22 +55,23 @@ class Settlement:
 
     def _record(self, deliveries: list[Delivery], outcome: Outcome) -> list[Delivery]:
         """Returns those that must be submitted again."""
-        outage = self.outlet.outage
-        if isinstance(outcome, Unavailable):
-            return self._record_outage(deliveries, outcome)
-        if not isinstance(outcome, Done | Setback):
+        outage, setback = self.outlet.outage, setback_of(outcome)
+        if isinstance(setback, NotStarted):
             if outage.probe in deliveries:
                 outage.probe = None
             return deliveries
+        if isinstance(setback, Unavailable):
+            return self._record_outage(deliveries, setback)
         outage.clear(deliveries)
         if outage.probe in deliveries:
             if outcome is Done.DROPPED:  # it never reached the destination
                 outage.probe = None
             else:
-                outage.end(proven=isinstance(outcome, Done))
-        if isinstance(outcome, Setback):
-            self.window.failed += [(d, judge(self.plan.rule, d, outcome)) for d in self._fresh(deliveries)]
+                outage.end(proven=setback is None)
+        if setback:
+            self.window.failed += [(d, judge(self.plan.rule, d, setback)) for d in self._fresh(deliveries)]
             return []
+        assert isinstance(outcome, Done)
         if outcome is Done.DELIVERED and not self.plan.is_intake:
             self.plan.tally.add(outcome.value, len(deliveries), time.monotonic() - deliveries[0].taken_at)
         else:
