@@ -12,9 +12,10 @@ import msgspec
 from pydantic import PlainValidator, ValidationInfo
 
 from bridge import secrets, values
+from bridge.body import UnreadableBody
 from bridge.contracts import Reject
 from bridge.display import plural
-from bridge.message import Message
+from bridge.message import Message, encoding_of
 from bridge.settings import TEXT_SCHEMA, as_written, folder_of
 
 NAMES = Message.__struct_fields__
@@ -68,8 +69,13 @@ def read_json(data: bytes) -> Any:
 
 
 def json_body(message: Message) -> Any:
+    """The body's JSON value, which is None for a tombstone. Raises Reject."""
+    if message.body is None:
+        return None
     try:
-        return read_json(message.body or b"")
+        return read_json(encoding_of(message).utf8(message.body))
+    except UnreadableBody as error:
+        raise Reject(str(error)) from None
     except ValueError as error:
         raise Reject(f"the body is not JSON: {error if message.body else 'it is empty'}") from None
 

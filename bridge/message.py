@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from bridge import values
+from bridge.body import MAX_BODY as MAX_BODY
+from bridge.body import Encoding, declared
 
-MAX_BODY = 100 * 2**20
 MAX_PARAMETERS = 1000
 MAX_NESTING = 32
 
@@ -63,10 +64,12 @@ class Message(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
             self.body, self.is_text = body.encode(), True
 
     def text(self) -> str:
-        return (self.body or b"").decode()
+        """The body, decompressed and decoded as the message declares. Raises ValueError."""
+        return encoding_of(self).text(self.body or b"")
 
     def json(self) -> Any:
-        return msgspec.json.decode(self.body or b"")
+        """The body's JSON value, which is None for a tombstone. Raises ValueError."""
+        return None if self.body is None else msgspec.json.decode(encoding_of(self).utf8(self.body))
 
     def replace(self, **changes: Any) -> "Message":
         return msgspec.structs.replace(self, **changes)
@@ -82,6 +85,10 @@ _KINDS: dict[str, type] = {
 _NEVER_NONE = frozenset({"parameters", "extras", "is_text", "attempt", "hops"})
 _SCALARS = frozenset({str, int, bool, float, bytes, NoneType})
 _AS_THEY_ARE = frozenset({int, bool, NoneType})  # in the JSON form
+
+
+def encoding_of(message: Message) -> Encoding:
+    return declared(message.content_type, message.content_encoding, message.is_text)
 
 
 def from_millis(millis: int) -> datetime:
