@@ -116,7 +116,7 @@ class Delivery(msgspec.Struct, eq=False):
     size: int = 0  # bytes, roughly
     identity: str | None = None  # names the physical source and this message in it; the same on every redelivery
     error: Reject | None = None  # the source could not decode it: `message` holds all there was, for a dead letter
-    at_risk: bool = False  # the source may discard it after a few more deliveries, so it goes into the store first
+    at_risk: bool = False  # it was delivered before, and the source may discard it at its next return
     original: Message | None = None  # set by steps before they replace `message`
     alone: bool = False  # suspected of a crash, so never batched with others
     fingerprint: bytes | None = None
@@ -187,7 +187,17 @@ class Source(ABC):
         """Asked when all that was taken is acknowledged: is nothing left but `held` messages? May ask the broker."""
 
     def want(self, count: int) -> None:  # noqa: B027
-        """How many messages the rule can have in hand at its present pace: a hint for the prefetch."""
+        """How many messages the rule can have in hand at its present pace: a hint for the prefetch.
+
+        In an outage the worker raises it to look behind messages that are refused, and acknowledges nothing meanwhile.
+        """
+
+    def has_at_risk(self) -> bool:
+        """Is a prefetched message that has not been taken yet `at_risk`? Called on every turn, so does no I/O.
+
+        While the answer is yes, the worker takes messages and secures them, even if its rule is paused or stopping.
+        """
+        return False
 
     def release(self, deliveries: Sequence[Delivery]) -> bool:
         """Hand these back, if that costs them nothing. False leaves them with the worker."""
