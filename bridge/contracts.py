@@ -109,7 +109,7 @@ def setback_of(outcome: object) -> Setback | None:
 
 
 class Delivery(msgspec.Struct, eq=False):
-    """A message on its way through one rule. A source fills the first six fields."""
+    """A message on its way through one rule. A source fills the first seven fields."""
 
     message: Message
     handle: Any = None  # what the source needs to acknowledge it
@@ -117,6 +117,7 @@ class Delivery(msgspec.Struct, eq=False):
     identity: str | None = None  # names the physical source and this message in it; the same on every redelivery
     error: Reject | None = None  # the source could not decode it: `message` holds all there was, for a dead letter
     at_risk: bool = False  # it was delivered before, and the source may discard it at its next return
+    former_identity: str | None = None  # what release 0.1.0 called it; a receipt under that name counts too
     original: Message | None = None  # set by steps before they replace `message`
     alone: bool = False  # suspected of a crash, so never batched with others
     fingerprint: bytes | None = None
@@ -143,6 +144,7 @@ class Delivery(msgspec.Struct, eq=False):
     def identify(self, name: str) -> None:
         """Makes the key depend on `name` alone, where the user trusts producers to give each message its own."""
         self.identity, self.fingerprint = name, sha256(ascii(name).encode()).digest()[:16]
+        self.former_identity = None
 
 
 def digest(identity: str, message: Message) -> bytes:
@@ -192,12 +194,16 @@ class Source(ABC):
         In an outage the worker raises it to look behind messages that are refused, and acknowledges nothing meanwhile.
         """
 
-    def has_at_risk(self) -> bool:
-        """Is a prefetched message that has not been taken yet `at_risk`? Called on every turn, so does no I/O.
+    def take_at_risk(self, size: int) -> list[Delivery]:
+        """Like `take`, but only for prefetched messages that are `at_risk`, and those that must stay ahead of them.
 
-        While the answer is yes, the worker takes messages and secures them, even if its rule is paused or stopping.
+        The worker asks on every turn and secures what it gets, even if its rule is paused, full or stopping. So this
+        never subscribes or waits.
         """
-        return False
+        return []
+
+    def stop_receiving(self) -> None:  # noqa: B027
+        """The worker is about to close the source: let no more messages arrive, even after an acknowledgement."""
 
     def release(self, deliveries: Sequence[Delivery]) -> bool:
         """Hand these back, if that costs them nothing. False leaves them with the worker."""
