@@ -8,13 +8,22 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from bridge.contracts import ConfigError
+from bridge.spellings import pattern_of
 
 REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)\}")
 _URL = re.compile(
     r"(?P<scheme>[\w+.-]+)://(?:(?P<login>.*)@)?(?P<hosts>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?", re.S
 )
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?")
-_revealed: set[str] = set()
+_SENSITIVE = re.compile(
+    r"auth|token|key|secret|pass|cookie|cred|signature|session|private|salt|jwt|hmac|login|bearer|\$\{file:"
+    r"|(?<![a-z])(?:pwd?|pin|sig|otp|code)(?![a-z])|pwd?\b",
+    re.I,
+)
+_PLAIN_WORD = r"(?:[A-Za-z][a-z]*|[A-Z]+|\d{1,5}[a-z]?)"
+_PLAIN = re.compile(rf"{_PLAIN_WORD}(?:[-_.]{_PLAIN_WORD}){{0,3}}")
+_PARTS = re.compile(r"://[^/:@\s]*:([^@\s]+)@|\b(?:password|pwd)=([^&;\s]+)|^(?:bearer|basic|token) (\S+)$", re.I)
+_patterns: dict[str, re.Pattern[str]] = {}  # for each secret that this process has resolved
 
 
 def restore_environment(before: dict[str, str]) -> None:
@@ -24,17 +33,50 @@ def restore_environment(before: dict[str, str]) -> None:
     os.environ.update(before)
 
 
-def redact(text: str) -> str:
-    """The text without any secret that this process has resolved."""
-    for secret in sorted(_revealed, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
+def redact(text: str, start: int = 0, end: int | None = None) -> str:
+    """`text[start:end]` without any secret that this process has resolved.
+
+    To shorten a text, pass the bounds here. A secret that a cut has halved beforehand can no longer be recognised.
+    """
+    at, end, _ = slice(start, end).indices(len(text))
+    parts: list[str] = []
+    for first, last in sorted(found.span() for pattern in list(_patterns.values()) for found in pattern.finditer(text)):
+        if first < end and last > at:
+            if first >= at or not parts:
+                parts += text[at:first], "***"
+            at = last
+    return "".join([*parts, text[at:end]])
 
 
 def conceal(secret: str) -> str:
-    if len(secret) >= 4:  # blanking anything shorter would garble every line, and spell out the secret too
-        _revealed.update((secret, quote(secret, safe="")))
+    """Has `redact` hide this from now on, and returns it."""
+    core = secret.strip()
+    if len(core) >= 4 and core not in _patterns:  # blanking anything shorter would garble every line
+        _patterns[core] = pattern_of(core)
+        conceal_parts(core)
     return secret
+
+
+def conceal_parts(text: str) -> None:
+    """Conceals what a program may show of a value by itself: the password of a URL, or one line of a key file."""
+    for found in _PARTS.finditer(text):
+        conceal(unquote(found[1] or found[2] or found[3]))
+    for line in text.splitlines() if "\n" in text else ():
+        if len(line) >= 16 and " " not in line.strip():
+            conceal(line)
+
+
+def names_a_secret(name: str) -> bool:
+    return bool(_SENSITIVE.search(name))
+
+
+def conceal_unless_plain(value: str, names: str) -> str:
+    """For a place that holds settings as well as secrets. `names` has the place's name and the reference as written.
+
+    A value stays readable only if it is a few short words, such as "eu-west-1", and no name suggests a secret.
+    """
+    is_plain = len(value) <= 16 and _PLAIN.fullmatch(value) and not names_a_secret(f"{names} {value}")
+    return value if is_plain else conceal(value)
 
 
 def _look_up(reference: re.Match[str], folder: Path) -> str:

@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, PlainValidator, PrivateAttr, ValidationInfo, WithJsonSchema
 
@@ -13,7 +13,7 @@ from bridge.contracts import Destination
 from bridge.settings import Duration, Settings, as_written, folder_of, key_of
 
 MAX_REASON = 500
-_SENSITIVE = re.compile(r"auth|token|key|secret|pass|cookie|credential|signature", re.I)
+HOLE = re.compile(r"(?<!\$)\{\s*(?:body|parameters)\.[\w.\"-]+\s*\}")  # what can only be meant as a template's hole
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -43,6 +43,18 @@ class Action(Settings):
 
 
 class Task(Action):
+    _reads_dead_letters: bool = PrivateAttr(False)
+
+    @property
+    def reads_dead_letters(self) -> bool:
+        return self._reads_dead_letters
+
+    def for_dead_letters(self) -> Self:
+        """This task as that of a rule that reads dead letters, whose purpose it is to pass their failures on."""
+        task = self.model_copy()
+        task._reads_dead_letters = True
+        return task
+
     @abstractmethod
     def destination(self, consumers: int) -> Destination:
         """Does no I/O."""
@@ -50,16 +62,19 @@ class Task(Action):
 
 @dataclass(frozen=True)
 class NamedValue(secrets.Secret):
-    """A header or a variable. Written out, it is a secret only if its name suggests one: "en" must stay in the logs."""
+    """A header or a variable, which may be a secret or a mere setting such as "en" or "prod"."""
 
     name: str = field(default="", compare=False)
 
     def reveal(self) -> str:
-        if secrets.REFERENCE.search(self.template):
-            return super().reveal()
-        if _SENSITIVE.search(self.name):
-            secrets.conceal(self.template.rpartition(" ")[2])  # without its "Bearer"
-        return self.template
+        def fill(reference: re.Match[str]) -> str:
+            return secrets.conceal_unless_plain(self._look_up(reference), f"{self.name} {reference[0]}")
+
+        if not secrets.REFERENCE.search(self.template):
+            secrets.conceal_parts(self.template)
+            if secrets.names_a_secret(self.name):
+                secrets.conceal(self.template.rpartition(" ")[2])  # without its "Bearer"
+        return secrets.REFERENCE.sub(fill, self.template)
 
 
 def _named_values(table: Any, info: ValidationInfo) -> dict[str, NamedValue]:
@@ -69,6 +84,8 @@ def _named_values(table: Any, info: ValidationInfo) -> dict[str, NamedValue]:
     for name, value in table.items():
         try:
             as_written(value)
+            if variable := re.fullmatch(r"(?:(?:Bearer|Basic|Token) )?\$([A-Z][A-Z_0-9]+)", value):
+                raise ValueError(f"a variable needs braces, as in ${{{variable[1]}}}")
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     return {name: NamedValue(value, folder_of(info), f"{key}.{name}", name) for name, value in table.items()}
@@ -88,10 +105,13 @@ NamedValues = Annotated[
 ]
 
 
-def presentable(text: str) -> str:
-    """Foreign text made fit for a log or the store: no secrets, and no control characters but tab and newline."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], secrets.redact(text.replace("\r\n", "\n")))
+def presentable(text: str, *, start: int = 0, end: int | None = None) -> str:
+    """Foreign text made fit for a log or the store: no secrets, and no control characters but tab and newline.
+
+    `start` and `end` choose a part, as in `secrets.redact`.
+    """
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], secrets.redact(text, start, end).replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
-    return " ".join(presentable(text).split())[:MAX_REASON]
+    return " ".join(presentable(text, end=16 * MAX_REASON).split())[:MAX_REASON]
