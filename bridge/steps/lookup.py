@@ -11,17 +11,21 @@ from bridge.contracts import Delivery, Destination, Done, Reject, Retry, Setback
 from bridge.expressions import ExpressionField, Scope, json_body
 from bridge.message import Message
 from bridge.pool import Pool
-from bridge.settings import TEXT_SCHEMA, Size, folder_of, key_of
+from bridge.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of
 from bridge.steps.base import SlowStep, with_body, with_parameters
+from bridge.tasks.base import HOLE
 from bridge.tasks.http import HttpService, http_url
 from bridge.tasks.http_url import HttpUrl
 from bridge.transports import SQL_SCHEMES
 
 _HTTP_ONLY = ("headers", "tls", "retry_on", "reject_on")
+_WRITES = re.compile(r"\s*(insert|update|delete|merge|replace|create|alter|drop|truncate|call)\b", re.I)
 
 
 def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
     """`query` tells which kind it is, since the whole URL may be a secret that cannot be read yet."""
+    if "query" not in info.data:  # it has a fault of its own, which is the one to report
+        return secrets.Url(str(value))
     has_query, is_sql = bool(info.data.get("query")), str(value).partition("://")[0] in SQL_SCHEMES
     if is_sql and not has_query:
         raise ValueError("a lookup in a database needs a query")
@@ -29,7 +33,9 @@ def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
         return http_url(value, info)
     if not (is_sql or secrets.REFERENCE.match(str(value))):
         raise ValueError("a lookup with a query needs a postgresql:// or sqlite:/// URL")
-    return secrets.Url(value, folder_of(info), f"{key_of(info)}.lookup")
+    if hole := HOLE.search(value):
+        raise ValueError(f"{hole[0]} is not filled in here; a query takes the message's values through values")
+    return secrets.Url(as_written(value), folder_of(info), f"{key_of(info)}.lookup")
 
 
 class Lookup(HttpService, SlowStep):
@@ -43,6 +49,15 @@ class Lookup(HttpService, SlowStep):
     into: str | None = Field(None, description="Where the record goes: body, body.NAME or parameters.NAME")
     require: ExpressionField | None = Field(None, description="JMESPath that must be true once the record is in place")
     max_size: Size = Field(2**20, description="A larger record makes the message a dead letter")
+
+    @field_validator("query")
+    @classmethod
+    def _is_sql(cls, query: str) -> str:
+        if not query.strip():
+            raise ValueError("expected a SELECT")
+        if found := HOLE.search(query) or re.search(r"\$\{[\w:./-]+\}", query):
+            raise ValueError(f"{found[0]} is not filled in here; write :name, and give its expression in values")
+        return query
 
     @field_validator("into")
     @classmethod
@@ -58,6 +73,8 @@ class Lookup(HttpService, SlowStep):
         if not self.query:
             if self.values:
                 raise ValueError("values are for a query; a URL takes them as {JMESPath}")
+            assert isinstance(self.lookup, HttpUrl)
+            self.check_against(self.lookup)
             return self
         from bridge.steps.lookup_sql import bound_names
 
@@ -71,6 +88,11 @@ class Lookup(HttpService, SlowStep):
                 )
             raise ValueError(f"values has {name}, but the query has no :{name} (write a cast as CAST(:{name} AS type))")
         return self
+
+    def faults(self) -> list[str]:
+        if verb := _WRITES.match(self.query or ""):
+            return [f"{self.key}.query: a lookup only reads, so it cannot run {verb[1].upper()}"]
+        return super().faults()
 
     def stage(self, consumers: int) -> Destination:
         if isinstance(self.lookup, HttpUrl):
@@ -107,6 +129,8 @@ class LookupPool(Pool):
 
     def _enriched(self, message: Message) -> Message:
         in_body = self._part == "body" and self._place
+        if in_body and message.body is None:
+            return message  # a tombstone has no place for a record, and its delete must still arrive
         # Read first: a body that can never take the record should not wait days for it.
         scope = {"body": json_body(message)} if in_body else {}
         if in_body and not isinstance(scope["body"], dict):

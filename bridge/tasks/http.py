@@ -1,6 +1,7 @@
 """The settings of a request to an HTTP service, and the http task."""
 
 import re
+from itertools import combinations
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, field_validator, model_validator
@@ -11,10 +12,15 @@ from bridge.settings import TEXT_SCHEMA, Tls, as_written, folder_of, key_of
 from bridge.tasks.base import Action, NamedValues, Task, Timeout
 from bridge.tasks.http_url import HttpUrl, with_references
 
-# A refused login is an outage too: no message is to blame, and none should spend its attempts on it.
-_OUTAGES = {401, 403, 407, 429, 502, 503, 504}
+# No message is to blame for a refused login, for a service that has moved or is full, or for the wrong method or
+# protocol, so none should spend its attempts on them.
+_OUTAGES = {301, 307, 308, 401, 403, 405, 407, 421, 426, 429, 502, 503, 504, 505, 507, 511}
 _PASSING = {408, 409, 423, 425}
+# Web frameworks answer with these when they have acted on a request, but also to send a stranger to a login page.
+SEE_ELSEWHERE = {302, 303}
+NOT_IN_HEADERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_FRAMING = ("content-length", "transfer-encoding", "upgrade")
 
 
 def _status(value: Any) -> str:
@@ -45,25 +51,47 @@ class HttpService(Action):
     @classmethod
     def _are_headers(cls, headers: dict[str, Any]) -> dict[str, Any]:
         for name, value in headers.items():
-            if not _TOKEN.fullmatch(name) or name.lower() in ("content-length", "transfer-encoding"):
+            if not _TOKEN.fullmatch(name) or name.lower() in _FRAMING:
                 raise ValueError(f"{name!r} is not a header that can be set")
+            if sum(other.lower() == name.lower() for other in headers) > 1:
+                raise ValueError(f"{name} is given twice; HTTP ignores the case of a header's name")
             try:
-                with_references(value.template)
+                template = with_references(value.template)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+            if NOT_IN_HEADERS.search("".join(template.texts)):
+                raise ValueError(f"{name}: the value has a line break or another control character")
+            if name.lower() == "idempotency-key" and template.is_fixed:
+                raise ValueError(f'{name}: with one key for all, the service keeps one message; write "{{body.id}}"')
         return headers
 
     @model_validator(mode="after")
     def _one_meaning_each(self) -> Self:
-        if both := sorted({*self.retry_on} & {*self.reject_on}):
-            raise ValueError(f"{both[0]} is in both retry_on and reject_on")
+        for (first, some), (second, others) in combinations(self.status_lists().items(), 2):
+            if both := sorted({*some} & {*others}):
+                raise ValueError(f"{both[0]} is in both {first} and {second}")
         return self
+
+    def check_against(self, url: HttpUrl) -> None:
+        """Raises ValueError for a key that this URL makes pointless."""
+        server = url.written_server()
+        if self.tls and server.lower().startswith("http://"):
+            raise ValueError("tls needs an https:// URL; with http://, everything would go in clear")
+        if "@" in secrets.mask(server) and "authorization" in map(str.lower, self.headers):
+            raise ValueError("the URL has a login and headers has Authorization; only one can be sent")
+
+    def status_lists(self) -> dict[str, list[str]]:
+        return {"retry_on": self.retry_on, "reject_on": self.reject_on}
+
+    def listed_in(self, status: int) -> str | None:
+        """The key that names this status, or else its class."""
+        lists = self.status_lists()
+        return next((key for name in (str(status), f"{status // 100}xx") for key in lists if name in lists[key]), None)
 
     def setback(self, status: int) -> type[Setback]:
         """What a status other than 2xx means."""
-        for name in (str(status), f"{status // 100}xx"):
-            if name in self.retry_on or name in self.reject_on:
-                return Retry if name in self.retry_on else Reject
+        if key := self.listed_in(status):
+            return Retry if key == "retry_on" else Reject
         if status in _OUTAGES:
             return Unavailable
         return Reject if 400 <= status < 500 and status not in _PASSING else Retry
@@ -85,11 +113,30 @@ class HttpTask(HttpService, Task):
     )
     method: Literal["POST", "PUT", "PATCH", "DELETE", "GET"] = Field("POST", description="GET sends no body")
     metadata: bool = Field(True, description="Send the parameters and fields as Bridge-* headers")
+    done_on: list[Status] = Field([], description="Statuses that count as delivered beside 2xx, such as [303, 409]")
 
     @field_validator("method", mode="before")
     @classmethod
     def _in_capitals(cls, method: Any) -> Any:
         return method.upper() if isinstance(method, str) else method
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        self.check_against(self.http)
+        if classes := sorted({"4xx", "5xx"} & {*self.done_on}):
+            raise ValueError(f"{classes[0]} in done_on would discard every message during an outage; list the statuses")
+        return self
+
+    def status_lists(self) -> dict[str, list[str]]:
+        return super().status_lists() | {"done_on": self.done_on}
+
+    def is_done(self, status: int) -> bool:
+        return 200 <= status < 300 or self.listed_in(status) == "done_on"
+
+    def setback(self, status: int) -> type[Setback]:
+        if status in SEE_ELSEWHERE and self.method != "GET" and not self.listed_in(status):
+            return Reject  # another try might repeat the order
+        return super().setback(status)
 
     def destination(self, consumers: int) -> Destination:
         from bridge.tasks.http_client import HttpPool

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from bridge import values
+from bridge.body import declared, without_charset
 from bridge.message import Message, field_from_json, field_to_json, validate
 from bridge.transports.envelope import CHUNK, ascii_json, is_plain
 
@@ -34,20 +35,46 @@ _ONLY_SENT = {header.lower() for header in (_ORIGIN_QUEUE, _ORIGIN_ID, _ATTEMPT)
 _IN_META = {*FIELDS, "is_text", "hops", "origin", "failure", "extras"}
 _SHOWABLE = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 _UNHARMED = re.compile(r"[a-z0-9-]+")  # HTTP forgets case, and proxies drop names with other characters
+_NO_CODING = ("identity", "binary", "7bit", "8bit")
 _TEXTUAL = re.compile(r"text/|[^;]*[/+](json|xml)\s*(;|$)", re.I)
 
 
 def _fits(text: str) -> bool:
-    return is_plain(text) and text == text.strip() and text[:3] != "@@@"  # urllib3 reads @@@SKIP_HEADER@@@ as an order
+    return is_plain(text) and text == text.strip()
 
 
 def content_headers(message: Message) -> dict[str, str]:
-    """Only those that describe the body."""
-    headers = {"Content-Type": "text/plain; charset=utf-8" if message.is_text else "application/octet-stream"}
-    for name in ("content_type", "content_encoding"):
-        if (text := getattr(message, name)) and _fits(text):
-            headers[FIELDS[name]] = text
-    return headers
+    """Content-Type and Content-Encoding, such that an HTTP server reads the body as its producer meant it."""
+    content_type = message.content_type
+    if not (content_type and _fits(content_type)):
+        content_type = "text/plain; charset=utf-8" if message.is_text else "application/octet-stream"
+    codings, charset = _split_encoding(message.content_encoding)
+    if message.is_text and not codings and not (message.body or b"").isascii():
+        # The bytes of a text are UTF-8, whatever its type says. With no charset, many servers assume Latin-1.
+        content_type, charset = _with_charset(without_charset(content_type) or content_type, "utf-8"), None
+    if charset and without_charset(content_type) == content_type:
+        content_type = _with_charset(content_type, charset)
+    return {"Content-Type": content_type} | ({"Content-Encoding": codings} if codings else {})
+
+
+def _with_charset(content_type: str, charset: str) -> str:
+    is_implied = charset in ("utf-8", "utf8") and (not _TEXTUAL.match(content_type) or "json" in content_type.lower())
+    return content_type if is_implied else f"{content_type}; charset={charset}"
+
+
+def _split_encoding(content_encoding: str | None) -> tuple[str, str | None]:
+    """The content codings, and the charset that AMQP clients put in the same field. HTTP servers refuse it there."""
+    if not (content_encoding and _fits(content_encoding)):
+        return "", None
+    codings, charset = [], None
+    for word in re.findall(r"[^\s,:;]+", content_encoding.lower()):
+        if word in _NO_CODING:
+            continue
+        if declared(None, word) == declared(f"text/plain; charset={word}", None):  # the bridge reads it as a charset
+            charset = word
+        else:
+            codings.append("deflate" if word == "zlib" else word)
+    return ", ".join(codings), charset
 
 
 def to_headers(message: Message) -> dict[str, str]:
@@ -57,7 +84,7 @@ def to_headers(message: Message) -> dict[str, str]:
     for name, header in FIELDS.items():
         value = getattr(message, name)
         text = None if value is None else values.to_text(value)[0]
-        if text and _fits(text):
+        if text and _fits(text) and header.startswith("Bridge-"):
             headers[header] = text
         if headers.get(header) != text:
             meta[name] = field_to_json(value)
@@ -150,7 +177,8 @@ def from_headers(headers: Mapping[str, str] | Iterable[tuple[str, str]], body: b
                 raise ValueError(f"{META} cannot set {name!r:.60}")
     except RecursionError:
         raise ValueError("a JSON header is nested too deeply") from None
-    if "is_text" not in meta and _TEXTUAL.match(message.content_type or "") and not message.content_encoding:
+    is_utf8 = declared(message.content_type, message.content_encoding).is_plain
+    if "is_text" not in meta and _TEXTUAL.match(message.content_type or "") and is_utf8:
         message.is_text = body.isascii() or values.is_unicode(body.decode(errors="surrogateescape"))
 
     replaced = {name.lower() for name in exact}

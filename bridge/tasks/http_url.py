@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from bridge import secrets
 from bridge.contracts import ConfigError, Reject
 from bridge.expressions import Scope, Template, double_braces
 from bridge.message import Message
+from bridge.tasks.base import HOLE
 
 _AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
 _EXPECTED = "expected http:// or https://, a host and a path; a login with @, / or # must be percent-encoded"
@@ -16,6 +17,12 @@ _EXPECTED = "expected http:// or https://, a host and a path; a login with @, / 
 def with_references(text: str) -> Template:
     """The template, with each ${...} left in its fixed text instead of being read as a hole."""
     return Template(secrets.REFERENCE.sub(lambda found: double_braces(found[0]), text))
+
+
+def _conceal_in_query(query: str) -> None:
+    for name, value in parse_qsl(query):
+        if secrets.names_a_secret(name):
+            secrets.conceal_unless_plain(value, "")
 
 
 @dataclass(repr=False)
@@ -27,6 +34,12 @@ class Target:
     port: int
     login: str | None  # user:password
     template: Template  # of the path and query
+
+    @property
+    def authority(self) -> str:
+        """The value of the Host header."""
+        host = f"[{self.host.partition('%')[0]}]" if ":" in self.host else self.host.rstrip(".")
+        return host if self.port == (443 if self.secure else 80) else f"{host}:{self.port}"
 
     def path(self, message: Message, scope: Scope) -> str:
         """Raises Reject."""
@@ -51,14 +64,24 @@ class HttpUrl(secrets.Secret):
         assert server
         return self.template[: server.end()], self.template[server.end() :]
 
+    def written_server(self) -> str:
+        return self._split()[0]
+
     def check(self) -> None:
         """Raises ValueError for what is wrong whatever the secrets are."""
-        server, _ = self._split()
+        server, rest = self._split()
         if not with_references(server).is_fixed:
             raise ValueError("a value from the message may go in the path or the query, but not in the host")
         with_references(self.template)
         if not secrets.REFERENCE.search(server):
             self._target(server, Template(""))
+        fixed = secrets.mask("x".join(with_references(rest).texts))
+        if "#" in fixed:
+            raise ValueError("what follows a # is never meant for the server; for the character itself, write %23")
+        if hole := HOLE.search(fixed):
+            raise ValueError(f"doubled braces are sent as they are; write {hole[0]} for the message's value")
+        if variable := re.search(r"[/=]\$([A-Z][A-Z_0-9]+)(?![^/?&])", fixed):
+            raise ValueError(f"a variable needs braces, as in ${{{variable[1]}}}; for a plain $, write %24")
 
     def reveal(self) -> str:
         self.target()
@@ -80,8 +103,10 @@ class HttpUrl(secrets.Secret):
 
     def _fill(self, text: str, safe: str) -> str:
         def fill(reference: re.Match[str]) -> str:
-            return quote(secrets.conceal(self._look_up(reference)), safe)
+            name = re.split(r"[/?&]", text[: reference.start()])[-1]  # "token=", in a query
+            return quote(secrets.conceal_unless_plain(self._look_up(reference), f"{name} {reference[0]}"), safe)
 
+        _conceal_in_query(secrets.REFERENCE.sub("", text))
         return quote(secrets.REFERENCE.sub(fill, text), _AS_WRITTEN)
 
     @staticmethod
@@ -91,17 +116,20 @@ class HttpUrl(secrets.Secret):
             port, host = parts.port, (parts.hostname or "").encode("idna").decode()
         except ValueError:
             raise ValueError(_EXPECTED) from None
-        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%-]+", host) or parts.fragment:
+        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%-]+", host) or parts.fragment or port == 0:
             raise ValueError(_EXPECTED)
         # A reference that stands for the server may bring a path along, and a webhook's path is its password.
         start = quote(parts.path + (parts.query and f"?{parts.query}"), _AS_WRITTEN)
         if len(start) > 20:
             secrets.conceal(start)
+        _conceal_in_query(parts.query)
         path = (start.rstrip("/") if template.texts[0].startswith("/") else start) + template.texts[0]
         template.texts[0] = path if path.startswith("/") else f"/{path}"
         login = None
         if parts.username is not None:
-            login = f"{unquote(parts.username)}:{secrets.conceal(unquote(parts.password or ''))}"
+            user, password = unquote(parts.username), unquote(parts.password or "")
+            secrets.conceal(password or user)  # some services take their key as the user, with no password
+            login = f"{user}:{password}"
         secure = parts.scheme == "https"
         return Target(secure, host, port or (443 if secure else 80), login, template)
 

@@ -47,9 +47,9 @@ def test_configured_headers(service):
 def test_statuses(service):
     service.answer = lambda request: request.reply(int(request.body), b"said so", Location="/elsewhere")
     meanings = {
-        Retry: [301, 307, 408, 409, 500],
+        Retry: [300, 408, 409, 500],
         Reject: [400, 404, 422],
-        Unavailable: [401, 403, 429, 502, 503, 504],
+        Unavailable: [301, 307, 401, 403, 429, 502, 503, 504],
     }
     for kind, statuses in meanings.items():
         for status in statuses:
@@ -63,8 +63,8 @@ def test_statuses(service):
 
 def test_retry_after(service):
     service.answer = lambda request: request.reply(503, Retry_After=request.body.decode())
-    assert [send(service.url, Message(text)).after for text in ("120", "soon", "9" * 30)] == [120, None, 86400]
-    assert 500 < send(service.url, Message(formatdate(time.time() + 600, usegmt=True))).after <= 600
+    assert [send(service.url, Message(text)).not_before for text in ("120", "soon", "9" * 30)] == [120, 0, 86400]
+    assert 500 < send(service.url, Message(formatdate(time.time() + 600, usegmt=True))).not_before <= 600
 
 
 def test_as_many_requests_in_flight_as_consumers(service):
