@@ -18,10 +18,34 @@ from bridge.tasks.base import one_line
 from bridge.transports import SQL_SCHEMES
 
 MAX_CONNECTIONS = 16
+# These end with the transaction, so a pooler such as PgBouncer can hand the connection to another client as it was.
+_FOR_THIS_QUERY = (
+    "SELECT set_config('statement_timeout', '{}', true), set_config('extra_float_digits', '3', true),"
+    " set_config('intervalstyle', 'iso_8601', true)"
+)
 
 
 def bound_names(query: str) -> set[str]:
     return set(sa.text(query).compile().params)
+
+
+def _set_up_postgres(connection: Any, record: Any) -> None:
+    from psycopg.types.json import set_json_loads
+    from psycopg.types.string import TextLoader
+
+    def load_json(data: Any) -> Any:
+        return read_json(bytes(data))
+
+    connection.prepare_threshold = None  # behind a pooler, the next transaction may run in another session
+    set_json_loads(load_json, connection)  # the default rounds fractions to floats
+    connection.adapters.register_loader("interval", TextLoader)  # the default makes 30 days of a month
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so a numeric one becomes null, as a float does."""
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, Decimal) and not value.is_finite() else value
 
 
 class SqlLookup(LookupPool):
@@ -37,6 +61,8 @@ class SqlLookup(LookupPool):
             if self._is_sqlite and not sqlite_path(url).is_file():  # connecting would make an empty one
                 raise Down(f"{url.key}: {sqlite_path(url)} does not exist")
             self._engine = create_engine(url, pool_size=min(self.consumers, MAX_CONNECTIONS), max_overflow=0)
+            if not self._is_sqlite:
+                sa.event.listen(self._engine, "connect", _set_up_postgres, insert=True)
             with self._connect():
                 pass
         except ConfigError as error:
@@ -64,7 +90,7 @@ class SqlLookup(LookupPool):
                 else:
                     driver.read_only, driver.patience = True, timeout + 5
                     millis = min(int(timeout * 1000) + 1, 2**31 - 1)
-                    connection.exec_driver_sql(f"SET LOCAL statement_timeout = {millis}")
+                    connection.exec_driver_sql(_FOR_THIS_QUERY.format(millis))
                 connected = True
                 yield connection
         except sa.exc.SQLAlchemyError as error:
@@ -96,15 +122,19 @@ class SqlLookup(LookupPool):
                 self._connect() as connection,
                 connection.execute(self._query, bound, execution_options={"yield_per": 2}) as result,
             ):
-                rows = result.mappings().fetchmany(2)
+                names, rows = list(result.keys()), result.fetchmany(2)
         except UnicodeError:
             raise Reject("a value for the query is not valid text") from None
         if not rows:
             raise Retry(f"not there yet: no row in {step.lookup}")
         if len(rows) > 1:
             raise Reject(f"more than one row in {step.lookup}; add ORDER BY and LIMIT 1 to choose")
-        # As a float does, a numeric NaN becomes null.
-        row = {k: None if isinstance(v, Decimal) and not v.is_finite() else v for k, v in rows[0].items()}
+        if not step.into:
+            return True
+        row = dict(zip(names, map(_finite, rows[0]), strict=True))
+        if len(row) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise Unavailable(f"{step.key}.query: two columns are named {twice}; rename one with AS")
         if len(record := write_json(row)) > step.max_size:
             raise self.too_large()
         return read_json(record)
