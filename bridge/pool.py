@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
 
-from bridge.contracts import SKIPPED, WINDOW, Delivery, Destination, Outcome, Report, Retry, Unavailable
+from bridge.contracts import SKIPPED, WINDOW, Delivery, Destination, Down, Outcome, Report, Retry, Unavailable
 from bridge.secrets import redact
 
 AHEAD = 0.05  # seconds of work that each consumer may have waiting; more would starve other instances
@@ -44,7 +44,10 @@ class Pool(Destination):
         self._report = report
         self._halted = False
         for consumer in range(self.consumers):
-            threading.Thread(target=self._consume, args=(consumer, self._generation), daemon=True).start()
+            try:
+                threading.Thread(target=self._consume, args=(consumer, self._generation), daemon=True).start()
+            except RuntimeError as error:  # a limit on threads, such as systemd's TasksMax
+                raise Down(f"cannot start consumer {consumer + 1} of {self.consumers}: {error}") from None
 
     def submit(self, deliveries: Sequence[Delivery]) -> None:
         with self._changed:
@@ -52,13 +55,14 @@ class Pool(Destination):
             self._changed.notify(len(deliveries))
 
     def report(self, deliveries: Sequence[Delivery], outcome: Outcome) -> None:
-        if self._turn.generation is not None:
-            if self._turn.generation != self._generation:
-                return  # given up by `close`, and perhaps submitted again since
-            self._turn.answered += deliveries
+        turn = self._turn
+        if turn.generation not in (None, self._generation):
+            return  # given up by `close`, and perhaps submitted again since
         if isinstance(outcome, Unavailable):
             self._halted = True  # until the worker has seen it, so that nothing overtakes these
         self._report(deliveries, outcome)
+        if turn.generation is not None:
+            turn.answered += deliveries
 
     def give_back(self, deliveries: Sequence[Delivery], *, halt: bool = False) -> None:
         """For `deliver`: these have not started, so any consumer may have them. `halt` if an Unavailable follows."""
@@ -114,7 +118,9 @@ class Pool(Destination):
             started = time.perf_counter()
             try:
                 self.deliver(batch, consumer)
-            except Exception as error:  # a fault of ours must not lose the thread, or leave the batch unanswered
+                if len(turn.answered) < len(batch) and generation == self._generation:
+                    raise RuntimeError(f"{type(self).__name__} gave the message no outcome")
+            except BaseException as error:  # a fault of ours must not lose the thread, or leave the batch unanswered
                 answered = set(turn.answered)
                 fault = Retry(redact(f"{type(error).__name__}: {error}"), detail=redact(traceback.format_exc()))
                 self.report([delivery for delivery in batch if delivery not in answered], fault)

@@ -2,6 +2,9 @@
 
 Before each message it takes one byte from a pipe of tokens. The daemon can empty that pipe at any moment, which stops
 the batch and tells exactly how many messages have started, even if this process is dead or stuck by then.
+
+The user's code may fork, and the copy then comes back into this file too. It must never take a token or answer, so the
+process id is checked wherever the user's code returns or raises.
 """
 
 import faulthandler
@@ -14,6 +17,7 @@ import struct
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -22,7 +26,7 @@ from bridge.contracts import Reject, Setback, Unavailable
 from bridge.message import Message, to_json, validate
 
 LENGTH = struct.Struct("!Q")
-MAX_DETAIL = 16_000
+MAX_TEXT = 64_000  # far more than the daemon keeps, so that it can recognise a secret at the place where it cuts
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -37,24 +41,28 @@ def _described(error: BaseException) -> str:
     except Exception:
         text = ""
     name = type(error).__name__
-    return (text if isinstance(error, Setback) else text and f"{name}: {text}")[:MAX_DETAIL] or name
+    return (text if isinstance(error, Setback) else text and f"{name}: {text}")[:MAX_TEXT] or name
 
 
 def _failure(error: BaseException) -> tuple[str, str, float | None, str]:
     """In plain types, since the daemon cannot import the user's."""
+    while isinstance(error, BaseExceptionGroup) and len({type(each) for each in error.exceptions}) == 1:
+        if not isinstance(error.exceptions[0], Setback | BaseExceptionGroup):
+            break
+        error = error.exceptions[0]  # asyncio.TaskGroup wraps what its tasks raise
     kinds = ((Reject, "reject"), (Unavailable, "unavailable"), (MemoryError, "memory"))
     kind = next((name for base, name in kinds if isinstance(error, base)), "retry")
     own = vars(error) if isinstance(error, Setback) else {}
     frames = error.__traceback__ and error.__traceback__.tb_next
     detail = own.get("detail") or "".join(traceback.format_exception(type(error), error, frames))
     after = own.get("after")
-    return kind, _described(error), float(after) if isinstance(after, int | float) else None, str(detail)[-MAX_DETAIL:]
+    return kind, _described(error), float(after) if isinstance(after, int | float) else None, str(detail)[-MAX_TEXT:]
 
 
 def _stepped(result: Any) -> tuple[dict[str, Any], bytes | None]:
     try:
-        if isinstance(result, Message):
-            result.__post_init__()  # a body assigned as text
+        if isinstance(result, Message) and not isinstance(result.body, bytes | None):
+            result = result.replace(body=result.body)  # encodes a body that was assigned as text or as JSON
         validate(result)
         return to_json(result.replace(body=b"")), result.body and bytes(result.body)
     except ValueError as error:
@@ -100,27 +108,46 @@ def _outlast_stop_signals() -> None:
     os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
 
 
+def _finished(result: Any) -> Any:
+    """Runs or awaits the work that a function has only handed back, as an `async def` or a decorator does."""
+    from concurrent.futures import Future
+
+    while inspect.isawaitable(result) or isinstance(result, Future):
+        result = result.result() if isinstance(result, Future) else _event_loop().run_until_complete(result)
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise Unavailable(f"{result.__qualname__} has a yield, so calling it has run nothing")
+    if isinstance(result, BaseException):
+        raise result  # "return Retry(...)" can only mean that the message has failed
+    return result
+
+
 def serve(channel: socket.socket, tokens: int, function: Callable[[Message], Any], is_step: bool) -> None:
     """Answers (index, kind, ...) for each failure and each result of a step, and None at the end of a batch."""
-    incoming = channel.makefile("rb")
+    incoming, worker = channel.makefile("rb"), os.getpid()
     while header := incoming.read(LENGTH.size):
         for index, message in enumerate(pickle.loads(incoming.read(*LENGTH.unpack(header)))):
             try:
                 os.read(tokens, 1)
             except BlockingIOError:
                 break
+            answer: tuple[Any, ...] | None
             try:
                 result = function(message)
-                if result is not None and inspect.isawaitable(result):
-                    result = _event_loop().run_until_complete(result)
-                if is_step:
-                    channel.sendall(frame((index, "message", *_stepped(result))))
+                if result is not None:
+                    result = _finished(result)
+                if os.getpid() != worker:
+                    return
+                answer = ("message", *_stepped(result)) if is_step else None
             except BaseException as error:
-                failure = _failure(error)
-                channel.sendall(frame((index, *failure)))
-                if failure[0] in ("unavailable", "memory"):
+                if os.getpid() != worker:
+                    raise  # the copy ends as any Python program would, with the status that its parent expects
+                answer = _failure(error)
+            if answer:
+                channel.sendall(frame((index, *answer)))
+                if answer[0] in ("unavailable", "memory"):
                     break
-        sys.stdout.flush()
+        with suppress(Exception):  # the task may have closed or replaced it
+            sys.stdout.flush()
         channel.sendall(frame(None))
 
 
@@ -134,15 +161,20 @@ def main(target: str, role: str, channel_fd: str, tokens_fd: str) -> None:
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     del sys.argv[1:]
     sys.path.insert(0, folder := os.getcwd())
+    worker = os.getpid()
     try:
         function = _load(target)
     except BaseException as error:
+        if os.getpid() != worker:
+            raise
         return channel.sendall(frame(_load_fault(error, folder)))
-    try:
-        channel.sendall(frame(None))
-        serve(channel, tokens, function, role == "step")
-    except ConnectionError:
-        pass  # the daemon has hung up
+    if os.getpid() == worker:
+        try:
+            channel.sendall(frame(None))
+            serve(channel, tokens, function, role == "step")
+        except ConnectionError:  # in the worker itself, this means that the daemon has hung up
+            if os.getpid() != worker:
+                raise
 
 
 if __name__ == "__main__":

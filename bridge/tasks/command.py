@@ -1,20 +1,23 @@
 """The command task: one process for each message."""
 
+import errno
 import os
 import re
 import select
 import shutil
+import signal
 import subprocess
 import time
 from collections import Counter
 from contextlib import ExitStack
+from itertools import takewhile
 from tempfile import TemporaryFile
 from typing import IO, Any, ClassVar
 
 import msgspec
 from pydantic import Field, field_validator
 
-from bridge import values
+from bridge import streams, values
 from bridge.contracts import (
     ConfigError,
     Crash,
@@ -31,14 +34,17 @@ from bridge.contracts import (
 )
 from bridge.message import Message, to_json
 from bridge.pool import Pool
-from bridge.tasks.base import NamedValues, Task, Timeout, one_line, presentable
+from bridge.tasks.base import HOLE, NamedValues, Task, Timeout, one_line, presentable
 from bridge.tasks.group import Group, ending, environment
 
 MAX_VALUE = 8 * 1024  # bytes in one variable, and in all parameters: well inside what any system lets a program have
 MAX_VALUES = 64 * 1024
 TAIL = 8 * 1024
 
-_STATUSES: dict[int, type[Setback]] = {os.EX_DATAERR: Reject, os.EX_UNAVAILABLE: Unavailable}
+# A shell exits with 126 or 127 when a program cannot be run or is missing, which is no message's fault.
+_STATUSES: dict[int, type[Setback]] = {os.EX_DATAERR: Reject} | dict.fromkeys(
+    (os.EX_UNAVAILABLE, 126, 127), Unavailable
+)
 _FIELDS = (
     *("id", "correlation_id", "reply_to", "type", "content_type", "content_encoding"),
     *("priority", "timestamp", "expires_at", "group", "group_seq", "attempt"),
@@ -60,14 +66,26 @@ class CommandTask(Task):
     def _is_a_list(cls, command: Any) -> Any:
         if not (isinstance(command, list) and command and command[0]) or any("\0" in str(word) for word in command):
             raise ValueError('expected a list such as ["./load.sh", "--fast"]; for a shell, ["sh", "-c", "..."]')
+        # After an option such as -c or -e comes a script, which has its own uses for braces.
+        for word in takewhile(lambda word: not re.fullmatch(r"-[a-z]*[ce]", word), map(str, command)):
+            value = re.sub(r"^--?[\w-]+=", "", word)
+            if HOLE.fullmatch(value) or re.fullmatch(r"\$\{(\w+|file:[^}]+)\}", value):
+                raise ValueError(
+                    f"{value} would be passed as it is; secrets go in env, and the message comes on standard input "
+                    "and in BRIDGE_* variables"
+                )
         return command
 
     @field_validator("env")
     @classmethod
     def _are_variables(cls, env: dict[str, Any]) -> dict[str, Any]:
-        for name in env:
+        for name, value in env.items():
             if not re.fullmatch(r"[^=\0]+", name):
                 raise ValueError(f"{name!r} cannot be the name of a variable")
+            if _is_ours(name):
+                raise ValueError(f"{name} is set from each message; choose another name")
+            if hole := HOLE.search(value.template):
+                raise ValueError(f"{name}: {hole[0]} is not filled in here; set a parameter and read {_PARAMETER}name")
         return env
 
     def destination(self, consumers: int) -> Destination:
@@ -101,6 +119,14 @@ def _described(delivery: Delivery) -> dict[str, Any]:
         "BRIDGE_ERROR": failure and failure.error,
         "BRIDGE_IDEMPOTENCY_KEY": delivery.key.hex(),
     }
+
+
+def _is_ours(name: str) -> bool:
+    return name.startswith(_PARAMETER) or name in (
+        *_described(Delivery(Message())),
+        "BRIDGE_METADATA",
+        "BRIDGE_OMITTED",
+    )
 
 
 def variables(delivery: Delivery) -> dict[str, str]:
@@ -139,8 +165,10 @@ class CommandPool(Pool):
             own = {name: value.reveal() for name, value in self._task.env.items()}
         except ConfigError as error:
             raise Down(str(error)) from None
-        ours = _described(Delivery(Message()))  # an inherited one would pass for the message's
-        inherited = {k: v for k, v in environment().items() if k not in ours and not k.startswith(_PARAMETER)}
+        if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # the system would give every exit status as 0
+            raise Down(f"{self._task.key}.command: this process ignores SIGCHLD, so it cannot tell how a command ends")
+        # An inherited variable with one of our names would pass for the message's.
+        inherited = {name: value for name, value in environment().items() if not _is_ours(name)}
         self._environment = inherited | own
         self._groups = [Group() for _ in range(self.consumers)]
         super().open(report)
@@ -149,6 +177,7 @@ class CommandPool(Pool):
         super().close()
         for group in self._groups:
             group.close()
+        streams.catch_up()
 
     def patience(self) -> float:
         return self._task.timeout + 30
@@ -173,18 +202,21 @@ class CommandPool(Pool):
                     cwd=task.folder,
                     env=env,
                     stdin=body,
+                    stdout=streams.STDOUT.for_children(),
                     stderr=subprocess.PIPE,
                     pass_fds=[metadata.fileno()],
                 )
         except OSError as error:
-            return Down(f"{task.key}.command: cannot run {program}: {error.strerror or error}")
+            # A large body may be what fills the disk, so the engine must be free to try other messages.
+            kind = Unavailable if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.E2BIG) else Down
+            return kind(f"{task.key}.command: cannot run {program}: {error.strerror or error}")
         assert process.stderr
         with process.stderr:
             status, tail = _follow(process, process.stderr, time.monotonic() + task.timeout)
+        streams.STDOUT.catch_up()  # what the command has printed may be its result, so it is written first
         if status == 0:
             return Done.DELIVERED
-        # Cut after redacting, so that half a secret is never left at the start.
-        detail = presentable(tail.decode(errors="replace"))[-TAIL:].strip()
+        detail = presentable(tail.decode(errors="replace"), start=-TAIL)[-TAIL:].strip()
         if status is None or status < 0:
             group.kill()
             cause = f"timed out after {task.timeout:g} s" if status is None else ending(status)
@@ -203,7 +235,7 @@ def _follow(process: "subprocess.Popen[bytes]", errors: IO[bytes], deadline: flo
         if poll.poll(0 if exited else min(left, 0.1) * 1000):
             if not (data := os.read(errors.fileno(), 2**20)):
                 break
-            tail = (tail + data)[-2 * TAIL :]
+            tail = (tail + data)[-8 * TAIL :]  # with room to recognise a secret where the tail begins
         if exited:
             break
     try:

@@ -1,6 +1,7 @@
 """Child processes that cannot outlive the daemon."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -8,13 +9,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from bridge import secrets
+
 # Only the daemon holds the other end of its input, so `read` returns when the daemon dies, in whatever way.
 _GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0", "queue-bridge-guard"]
 _SYSTEMD = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "LISTEN_FDS", "LISTEN_PID")
+_HOLDS_A_SECRET = re.compile(r"(PASSWORD|PASSWD|SECRET|TOKEN|APIKEY|_KEY|_PASS|_PWD?)$", re.I)
 
 
 def environment() -> dict[str, str]:
-    """The daemon's, without the means to speak to systemd in its name."""
+    """The daemon's, without the means to speak to systemd in its name.
+
+    A task may read a secret from it that the config never names, and quote it in an error, so those are concealed.
+    """
+    for name, value in list(os.environ.items()):
+        if _HOLDS_A_SECRET.search(name):
+            secrets.conceal_unless_plain(value, "")
+        secrets.conceal_parts(value.partition("\n")[0])
     return {name: value for name, value in os.environ.items() if name not in _SYSTEMD}
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from bridge.contracts import Down
 from bridge.message import Message
+from bridge.streams import STDERR, STDOUT
 from bridge.tasks import child
 from bridge.tasks.base import one_line
 from bridge.tasks.group import Group, ending, environment
@@ -47,7 +48,9 @@ class Process:
                 env=environment(),
                 pass_fds=shared,
                 stdin=subprocess.DEVNULL,
-                stdout=2 if is_step else None,  # a step's prints must not mix with the results of `try`
+                # A step's prints must not mix with the results of `try`.
+                stdout=(STDERR if is_step else STDOUT).for_children(),
+                stderr=STDERR.for_children(),
             )
         except OSError as error:
             self.close()

@@ -4,6 +4,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from bridge import streams
 from bridge.contracts import Crash, Delivery, Done, Down, Reject, Report, Retry, Setback, Unavailable, Unknown
 from bridge.message import Message, from_json
 from bridge.pool import AHEAD, Pool
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 BATCH = 500  # its tokens fit any pipe
 BATCH_BYTES = 2**20
+MAX_DETAIL = 16_000
 MAX_AFTER = 3650 * 86400.0
 _SETBACKS: dict[str, type[Setback]] = {"retry": Retry, "reject": Reject, "unavailable": Unavailable}
 
@@ -42,7 +44,10 @@ class PythonPool(Pool):
         super().open(report)
 
     def _start(self) -> Process:
-        return Process(self._target, self._folder, self._key, is_step=self._is_step)
+        try:
+            return Process(self._target, self._folder, self._key, is_step=self._is_step)
+        except OSError as error:  # out of descriptors, say, which is no message's fault
+            raise Down(f"{self._key}: cannot start a process: {error.strerror or error}") from None
 
     def close(self) -> None:
         with self._starting:
@@ -54,6 +59,7 @@ class PythonPool(Pool):
         for process in processes:
             process.wait(deadline)
             process.close()
+        streams.catch_up()
 
     def patience(self) -> float:
         return self._timeout + LOAD_WITHIN + 5
@@ -132,15 +138,17 @@ class PythonPool(Pool):
                 return False
 
     def _setback(self, kind: str, reason: str, after: Any, detail: str) -> Setback:
+        detail = presentable(detail, start=-MAX_DETAIL)
         if kind == "memory":
-            return Crash(f"{self._target}: ran out of memory", detail=presentable(detail))
+            return Crash(f"{self._target}: ran out of memory", detail=detail)
         after = None if after is None else min(max(0.0, after), MAX_AFTER)
-        return _SETBACKS[kind](one_line(reason), after=after, detail=presentable(detail))
+        return _SETBACKS[kind](one_line(reason), after=after, detail=detail)
 
     def _settle(
         self, batch: list[Delivery], failures: dict[int, Setback], first: int, end: int, unstarted: list[Delivery]
     ) -> None:
         """Reports batch[first:end] in order. The unstarted go back before that, so that a recall finds them."""
+        streams.STDOUT.catch_up()  # what a task has printed may be its result, so it is written first
         if unstarted:
             self.give_back(unstarted, halt=any(isinstance(failure, Unavailable) for failure in failures.values()))
         for index in [index for index in failures if first <= index < end]:
