@@ -49,11 +49,10 @@ class Stream:
         """The descriptor to give a child process in place of this stream. All children share it. Raises OSError."""
         with self._relaying:
             if self._pipe is None:
-                self._pipe = os.pipe()
-                os.set_blocking(self._pipe[0], False)
-                threading.Thread(
-                    target=self._relay, args=self._pipe[:1], name=f"{self._name} relay", daemon=True
-                ).start()
+                reader, writer = os.pipe()
+                os.set_blocking(reader, False)
+                threading.Thread(target=self._relay, args=(reader,), name=f"{self._name} relay", daemon=True).start()
+                self._pipe = reader, writer
             return self._pipe[1]
 
     def catch_up(self) -> None:
@@ -61,10 +60,17 @@ class Stream:
         with self._relaying, suppress(BlockingIOError):
             if self._pipe:
                 data = os.read(self._pipe[0], 2**20)
-                if self is STDERR:  # it is the log, whereas standard output may be data
+                if self._is_log():
                     data = redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
                 self._add(data)
         self._wait(STUCK_AFTER)
+
+    def _is_log(self) -> bool:
+        """Standard output may be data, which must pass unchanged, unless it goes where the log goes."""
+        try:
+            return os.path.sameopenfile(self._descriptor, 2)
+        except OSError:
+            return False
 
     def _relay(self, reader: int) -> None:
         poll = select.poll()

@@ -44,7 +44,7 @@ def _described(error: BaseException) -> str:
     return (text if isinstance(error, Setback) else text and f"{name}: {text}")[:MAX_TEXT] or name
 
 
-def _failure(error: BaseException) -> tuple[str, str, float | None, str]:
+def _failure(error: BaseException) -> tuple[str, str, dict[str, float], str]:
     """In plain types, since the daemon cannot import the user's."""
     while isinstance(error, BaseExceptionGroup) and len({type(each) for each in error.exceptions}) == 1:
         if not isinstance(error.exceptions[0], Setback | BaseExceptionGroup):
@@ -55,8 +55,8 @@ def _failure(error: BaseException) -> tuple[str, str, float | None, str]:
     own = vars(error) if isinstance(error, Setback) else {}
     frames = error.__traceback__ and error.__traceback__.tb_next
     detail = own.get("detail") or "".join(traceback.format_exception(type(error), error, frames))
-    after = own.get("after")
-    return kind, _described(error), float(after) if isinstance(after, int | float) else None, str(detail)[-MAX_TEXT:]
+    waits = {name: float(own[name]) for name in ("after", "not_before") if isinstance(own.get(name), int | float)}
+    return kind, _described(error), waits, str(detail)[-MAX_TEXT:]
 
 
 def _stepped(result: Any) -> tuple[dict[str, Any], bytes | None]:

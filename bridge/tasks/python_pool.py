@@ -137,12 +137,12 @@ class PythonPool(Pool):
             if process.ended or time.monotonic() >= deadline:
                 return False
 
-    def _setback(self, kind: str, reason: str, after: Any, detail: str) -> Setback:
+    def _setback(self, kind: str, reason: str, waits: dict[str, float], detail: str) -> Setback:
         detail = presentable(detail, start=-MAX_DETAIL)
         if kind == "memory":
             return Crash(f"{self._target}: ran out of memory", detail=detail)
-        after = None if after is None else min(max(0.0, after), MAX_AFTER)
-        return _SETBACKS[kind](one_line(reason), after=after, detail=detail)
+        waits = {name: min(max(0.0, seconds), MAX_AFTER) for name, seconds in waits.items()}
+        return _SETBACKS[kind](one_line(reason), detail=detail, **waits)
 
     def _settle(
         self, batch: list[Delivery], failures: dict[int, Setback], first: int, end: int, unstarted: list[Delivery]

@@ -53,7 +53,7 @@ def handle(message):
         case "not awaited": return forget_to_await()
         case "group": return in_a_group()
         case "future": return ThreadPoolExecutor().submit(int, "x")
-        case "returns an error": return Retry("later")
+        case "returns an error": return Retry("later", not_before=9)
         case _: raise ValueError("always")
     return message
 """
@@ -101,7 +101,9 @@ def test_work_that_was_only_handed_back_is_not_done(folder):
     wanted["generator"] = Unavailable
     with Driver(task(folder, python="tasks:handle").destination(1)) as driver:
         driver.submit(*map(Message, wanted))
-        assert {body: type(outcome) for body, outcome in driver.outcomes(len(wanted)).items()} == wanted
+        outcomes = driver.outcomes(len(wanted))
+    assert {body: type(outcome) for body, outcome in outcomes.items()} == wanted
+    assert (outcomes["returns an error"].after, outcomes["returns an error"].not_before) == (None, 9)
 
 
 def test_a_fork_during_the_import_makes_no_second_worker(folder):
