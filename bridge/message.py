@@ -2,6 +2,7 @@
 
 from base64 import b64decode, b64encode
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from types import NoneType
@@ -11,13 +12,17 @@ import msgspec
 
 from bridge import values
 from bridge.body import MAX_BODY as MAX_BODY
-from bridge.body import Encoding, declared
+from bridge.body import Encoding, declared, without_charset
 
 MAX_PARAMETERS = 1000
 MAX_NESTING = 32
+MAX_DIGITS = 4000  # Python refuses to write or read an integer of much more
+_TOO_LONG = 10**MAX_DIGITS
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
+_JSON_BODIES = (dict, list, tuple, int, float, Decimal)
+_encode_body = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class Origin(msgspec.Struct, frozen=True, gc=False):
@@ -60,8 +65,15 @@ class Message(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
 
     def __post_init__(self) -> None:
         body: object = self.body
+        if type(body) is bytes:
+            return
         if isinstance(body, str):
             self.body, self.is_text = body.encode(), True
+        elif isinstance(body, bytes | bytearray | memoryview):
+            self.body = bytes(body)
+        elif isinstance(body, _JSON_BODIES):
+            self.body, self.is_text = _write_json(body), True
+            self.content_type = self.content_type or "application/json"
 
     def text(self) -> str:
         """The body, decompressed and decoded as the message declares. Raises ValueError."""
@@ -72,7 +84,16 @@ class Message(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
         return None if self.body is None else msgspec.json.decode(encoding_of(self).utf8(self.body))
 
     def replace(self, **changes: Any) -> "Message":
-        return msgspec.structs.replace(self, **changes)
+        """A changed copy. A new body given as text or JSON does not inherit the old one's compression or charset."""
+        body = changes.get("body")
+        if not isinstance(body, (str, bytearray, memoryview, *_JSON_BODIES)):
+            return msgspec.structs.replace(self, **changes)
+        fields = msgspec.structs.asdict(self)
+        if not isinstance(body, bytearray | memoryview):
+            fields |= plain_declaration(self)
+            if not isinstance(body, str) and "json" not in (self.content_type or "").lower():
+                fields["content_type"] = None
+        return Message(**fields | changes)
 
 
 _TEXT_FIELDS = ("id", "correlation_id", "reply_to", "type", "content_type", "content_encoding", "group")
@@ -89,6 +110,33 @@ _AS_THEY_ARE = frozenset({int, bool, NoneType})  # in the JSON form
 
 def encoding_of(message: Message) -> Encoding:
     return declared(message.content_type, message.content_encoding, message.is_text)
+
+
+def plain_declaration(message: Message) -> dict[str, Any]:
+    """The changes that make the message's fields true of a new body in uncompressed UTF-8."""
+    if encoding_of(message).is_plain:
+        return {}
+    return {"content_type": without_charset(message.content_type), "content_encoding": None}
+
+
+def _write_json(content: Any) -> bytes:
+    try:
+        body = _encode_body(content)
+        if (
+            b"null" in body or b"NaN" in body or b"Infinity" in body
+        ):  # msgspec writes a float that is not finite as null
+            _check_finite(content)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the body cannot be written as JSON: {error}") from None
+    return body
+
+
+def _check_finite(value: Any) -> None:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_finite(item)
+    elif isinstance(value, float | Decimal) and not Decimal(value).is_finite():
+        raise ValueError(f"JSON has no number {value}")
 
 
 def from_millis(millis: int) -> datetime:
@@ -111,6 +159,9 @@ def validate(message: Message) -> None:
         _check_type("origin.queue", type(origin.queue), str)
         if type(origin.id) not in (str, NoneType) or type(origin.destination) not in (str, NoneType):
             raise ValueError("origin.id and origin.destination must be str or None")
+    for name in ("priority", "group_seq", "hops"):
+        if number := getattr(message, name):
+            _check_range(name, number)
     if message.body and len(message.body) > MAX_BODY:
         raise ValueError(f"the body has {len(message.body):,} bytes; the limit is {MAX_BODY >> 20} MiB")
     if len(message.parameters) > MAX_PARAMETERS:
@@ -118,7 +169,7 @@ def validate(message: Message) -> None:
     for name, value in (*message.parameters.items(), *message.extras.items()):
         if not isinstance(name, str):
             raise ValueError(f"parameter name {name!r} is not text")
-        if type(value) not in _SCALARS:
+        if type(value) not in _SCALARS or (type(value) is int and abs(value) >= _TOO_LONG):
             try:
                 _check_value(value, 1)
             except ValueError as error:
@@ -139,6 +190,11 @@ def _check_type(name: str, given: type, kind: type) -> None:
         raise ValueError(f"{name} must be a plain {kind.__name__}, not {given.__name__}")
 
 
+def _check_range(name: str, number: int) -> None:
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{name} does not fit in 64 bits")
+
+
 def _check_zone(name: str, time: datetime | None) -> None:
     if time and time.tzinfo is None:
         raise ValueError(f"{name} needs a time zone")
@@ -147,6 +203,8 @@ def _check_zone(name: str, time: datetime | None) -> None:
 
 
 def _check_value(value: Any, depth: int) -> None:
+    if isinstance(value, int) and abs(value) >= _TOO_LONG:
+        raise ValueError(f"an integer has more than the limit of {MAX_DIGITS:,} digits")
     if not isinstance(value, dict | list | tuple):
         values.tag(value)
     elif depth > MAX_NESTING:
@@ -181,6 +239,8 @@ def field_from_json(name: str, value: Any) -> Any:
     _check_type(name, type(value), kind)
     if kind is datetime:
         _check_zone(name, value)
+    elif kind is dict and not all(isinstance(key, str) for key in value):
+        raise ValueError(f"{name} has a name that is not text")
     return value
 
 
@@ -215,7 +275,7 @@ def from_json(form: Any) -> Message:
     elif body is None:
         message.body = None
     else:
-        message.body, message.is_text, message.content_type = msgspec.json.encode(body), True, "application/json"
+        message.body, message.is_text, message.content_type = _write_json(body), True, "application/json"
     for name, value in fields.items():
         if value is not None:
             setattr(message, name, field_from_json(name, value))

@@ -4,16 +4,33 @@ import re
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 
 from bridge import secrets
 from bridge.contracts import ConfigError
+from bridge.message import Message
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+_VARIABLE = re.compile(r"(?<!\$)\$\{(?:file:[^}]+|[A-Z_][A-Z0-9_]*)\}")
+# The ways of shells and Windows to write a variable. Azure's "$Default" and Oracle's "AQ$_X" are not among them.
+_BARE_VARIABLE = re.compile(
+    r"(?<![^\s/:@=.,_-])(?:\$[A-Z][A-Z0-9_]+|\$\([A-Z][A-Z0-9_]+\))(?![^\s/:@.,?&-])|^%[A-Z_]{3,}%$"
+)
+_MESSAGE_HOLE = re.compile(rf"\{{\s*(?:item|{'|'.join(Message.__struct_fields__)})(?:[.\[ |][^{{}}]*)?\}}")
+_ANY_HOLE = re.compile(r"\{(?![0-9A-Fa-f-]{36}\})\s*[A-Za-z_][^{}]*\}")  # .NET writes a GUID in braces
 TEXT_SCHEMA = WithJsonSchema({"type": "string"})
 
 
@@ -57,11 +74,35 @@ def as_written(value: Any) -> str:
         raise ValueError("${ has no closing }; for a plain ${, write $${")
     if re.search(r"://[^/@]*:\$[A-Z][A-Z_0-9]*@", value):
         raise ValueError("a variable needs braces, as in ${NAME}; for a password that starts with $, write %24")
+    if _BARE_VARIABLE.search(secrets.mask(value)):
+        raise ValueError("a variable needs braces, as in ${NAME}; if the text is meant as it is, put it in a variable")
     return value
 
 
+def variable_in(text: str) -> str | None:
+    """The first ${NAME} in a text, for keys that do not fill it in."""
+    return found[0] if (found := _VARIABLE.search(text)) else None
+
+
+def message_hole(text: str) -> str | None:
+    """The first {item}, {body.id} or the like in a text, for keys that are no templates but may hold other braces."""
+    return found[0] if (found := _MESSAGE_HOLE.search(text)) else None
+
+
+def refuse_holes(text: str) -> None:
+    """For names and addresses, which are the same for every message."""
+    if hole := _ANY_HOLE.search(secrets.mask(text)):
+        raise ValueError(
+            f"{hole[0]:.60} is not filled in here: this key cannot vary with the message, {{item}} needs for_each in "
+            "the same rule, and a variable is written ${NAME}. If the braces are meant, put the text in a variable"
+        )
+
+
 def _text(value: Any, info: ValidationInfo) -> str:
-    return secrets.expand(as_written(value), folder_of(info))
+    refuse_holes(written := as_written(value))
+    if written != written.strip():
+        raise ValueError(f"{written!r:.60} has white space at an end")
+    return secrets.expand(written, folder_of(info))
 
 
 def _lazy(kind: type[secrets.Secret]) -> PlainValidator:
@@ -114,6 +155,12 @@ class Tls(Settings):
     cert_file: File | None = Field(None, description="Client certificate, in PEM")
     key_file: File | None = Field(None, description="Its private key, unless cert_file holds it")
     key_password: Secret | None = Field(None, description="Password of the private key")
+
+    @model_validator(mode="after")
+    def _has_certificate(self) -> Self:
+        if (self.key_file or self.key_password) and not self.cert_file:
+            raise ValueError("key_file and key_password have no effect without cert_file")
+        return self
 
     def context(self, key: str) -> ssl.SSLContext:
         """Raises ConfigError, naming `key`.tls, if a file is missing or unusable."""

@@ -1,6 +1,7 @@
 """Typed values as JSON and as header text, and back without loss. docs/messages.md states both formats."""
 
 import math
+import reprlib
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import datetime
@@ -9,10 +10,16 @@ from typing import Any
 
 import msgspec
 
+MAX_DEPTH = 100  # of what is read from a store or a broker; `post` has a lower limit
+
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _PLAIN = frozenset({int, bool, type(None)})
 _SIMPLE = _PLAIN | {str}
+
+
+class TooDeep(ValueError):
+    """Lists and tables are nested beyond MAX_DEPTH."""
 
 
 def _base64(data: bytes) -> str:
@@ -55,22 +62,29 @@ def tag(value: Any) -> Any:
     raise ValueError(f"a {type(value).__name__} cannot travel in a message")
 
 
-def untag(value: Any) -> Any:
-    if type(value) is list:
-        return [untag(item) for item in value]
-    if type(value) is not dict:
+def untag(value: Any, depth: int = 0) -> Any:
+    """Undoes `tag`. Raises ValueError, also for a value so deep that later code could not walk it."""
+    if type(value) not in (list, dict):
         return value
+    if depth > MAX_DEPTH:
+        raise TooDeep(f"nested deeper than the limit of {MAX_DEPTH} levels")
+    if type(value) is list:
+        return [untag(item, depth + 1) for item in value]
     if not _is_tag(value):
-        return {name: untag(item) for name, item in value.items()}
+        return {name: untag(item, depth + 1) for name, item in value.items()}
     ((name, content),) = value.items()
     try:
+        if name == "$map":
+            return {untag(key, depth + 1): untag(item, depth + 1) for key, item in content}
         return _UNTAG[name](content)
+    except TooDeep:
+        raise
     except (ValueError, TypeError, ArithmeticError):
-        raise ValueError(f"{content!r:.60} is not a valid {name}") from None
+        raise ValueError(f"{reprlib.repr(content):.60} is not a valid {name}") from None
 
 
 def _is_tag(table: dict[str, Any]) -> bool:
-    return len(table) == 1 and next(iter(table)) in _UNTAG
+    return len(table) == 1 and next(iter(table)) in _TAGS
 
 
 def encode(value: Any, encoder: Callable[[Any], bytes] = _encode) -> bytes:
@@ -95,7 +109,10 @@ def loads(text: str | bytes) -> Any:
     """Raises ValueError, with the cause, for anything that `dumps` could not have meant."""
     try:
         value = _decode(text)
-        return untag(value) if isinstance(text, bytes) or '"$' in text else value
+        if isinstance(text, bytes) or '"$' in text:
+            return untag(value)
+        may_be_deep = len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH
+        return untag(value) if may_be_deep else value
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
     except RecursionError:
@@ -142,5 +159,5 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 _UNTAG: dict[str, Callable[[Any], Any]] = {
     **{f"${kind}": _FROM_TEXT[kind] for kind in ("float", "bytes", "decimal", "datetime")},
     "$text": lambda text: _bytes(text).decode(errors="surrogatepass"),
-    "$map": lambda pairs: {untag(name): untag(item) for name, item in pairs},
 }
+_TAGS = frozenset({*_UNTAG, "$map"})

@@ -61,7 +61,7 @@ def test_the_body_is_read_only_when_named():
     assert Expression("parameters | body").value(jpeg) == 1
 
 
-@pytest.mark.parametrize("body", [b"\xff\xd8", b"", None, b'"\xff"', b"[" * 100_000, b"1e999999999", b"1e" + b"9" * 30])
+@pytest.mark.parametrize("body", [b"\xff\xd8", b"", b'"\xff"', b"[" * 100_000, b"1e999999999", b"1e" + b"9" * 30])
 def test_a_body_that_is_not_json_is_rejected(body):
     with pytest.raises(Reject, match="the body is not JSON"):
         Expression("body.id").value(Message(body))

@@ -43,7 +43,7 @@ def truth(text, message=MESSAGE):
         ("name = 'O''Hara_1' AND \"a-b\" = 'x' AND raw = 'abc' AND é = 'ü' AND index = 1", True),
         (r"name LIKE 'O_H%\_1' ESCAPE '\' AND name NOT LIKE 'O.%' AND n LIKE '7'", True),
         ("n BETWEEN 7 AND 8 AND n NOT BETWEEN 1 AND 6 AND day >= '2026-01-01'", True),
-        ("none IS NULL AND missing is null AND list IS NOT NULL AND body IS NULL", True),
+        ("none IS NULL AND missing is null AND list IS NOT NULL AND body IS NOT NULL", True),
         ("name = 1 OR list = 1", False),
         ("name <> 1 AND name != 'x'", True),
         ("missing = 1", None),

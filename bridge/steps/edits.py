@@ -7,6 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from bridge.expressions import ExpressionField, Scope, Template, expanded_template
 from bridge.filters import FilterField
 from bridge.message import Message, validate
+from bridge.settings import message_hole, variable_in
 from bridge.steps.base import Edit, with_body, with_parameters
 
 
@@ -16,6 +17,8 @@ class Map(Edit):
     map: ExpressionField = Field(description="JMESPath that gives the new JSON body")
 
     def apply(self, message: Message) -> Message:
+        if message.body is None and "body" in self.map.names:  # a tombstone must still delete its key downstream
+            return message
         return with_body(message, self.map.required(message))
 
 
@@ -33,6 +36,8 @@ class Set(Edit):
         compiled = {}
         for name, value in table.items():
             try:
+                _check_name(name)
+                _check_literal(value if isinstance(value, list | dict) else None)
                 compiled[name] = expanded_template(value, info) if isinstance(value, str) else value
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
@@ -41,6 +46,23 @@ class Set(Edit):
     def apply(self, message: Message) -> Message:
         scope: Scope = {}
         return with_parameters(message, {name: _value(value, message, scope) for name, value in self.set.items()})
+
+
+def _check_name(name: str) -> None:
+    if name.startswith(("body.", "parameters.")):
+        raise ValueError("expected a parameter's name, without parameters. in front; only map changes the body")
+    if placeholder := variable_in(name) or message_hole(name):
+        raise ValueError(f"{placeholder} is not filled in inside a name")
+
+
+def _check_literal(value: Any) -> None:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_literal(item)
+    elif isinstance(value, str) and (placeholder := variable_in(value) or message_hole(value)):
+        raise ValueError(
+            f'{placeholder} is not filled in inside a list or table; build it in one hole, as in "{{[body.a, body.b]}}"'
+        )
 
 
 def _value(value: Any, message: Message, scope: Scope) -> Any:
@@ -53,6 +75,15 @@ class Remove(Edit):
     """Takes parameters away."""
 
     remove: list[str] = Field(min_length=1, description="Names of parameters; one that is absent is no fault")
+
+    @field_validator("remove")
+    @classmethod
+    def _are_names(cls, names: list[str]) -> list[str]:
+        for name in names:
+            _check_name(name)
+            if "*" in name:
+                raise ValueError(f"{name!r:.60} is no pattern here; list each name")
+        return names
 
     def apply(self, message: Message) -> Message:
         return message.replace(parameters={k: v for k, v in message.parameters.items() if k not in self.remove})

@@ -98,7 +98,7 @@ def unseal(message: Message) -> Message:
         while (part := parameters.pop(f"{META}_{len(parts)}", None)) is not None:
             parts.append(part)
         meta = _decode("".join(parts))
-        if meta.v != VERSION:
+        if meta.v != VERSION or meta.hops < 0 or "attempt" in meta.fields:  # `seal` writes neither
             return message
         fields = {name: field_from_json(name, value) for name, value in meta.fields.items()}
         queue, origin_id = parameters.pop(ORIGIN_QUEUE, None), parameters.pop(ORIGIN_ID, None)
@@ -110,7 +110,7 @@ def unseal(message: Message) -> Message:
             if name in parameters:
                 parameters[name] = values.from_text(parameters[name], kind)
         if meta.hidden:
-            parameters.update(values.untag(meta.hidden))
+            parameters.update(field_from_json("parameters", meta.hidden))
         return msgspec.structs.replace(message, parameters=parameters, hops=meta.hops, **fields)
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError, msgspec.DecodeError):
         return message
