@@ -1,7 +1,8 @@
 """When a rule runs and when it tries again."""
 
+import math
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -10,6 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 
 from bridge.config.faults import did_you_mean
 from bridge.settings import Duration, Settings, parse_duration
+
+_NEVER = 50 * 365 * 86400.0  # cronsim gives up after fifty years without a match
 
 
 def _cron(text: str) -> str:
@@ -54,8 +57,38 @@ def _attempts(value: Any) -> Any:
 
 
 def next_time(schedule: str, zone: str, after: float) -> float:
-    """The first moment of a cron schedule after `after`, both in seconds since 1970."""
-    return next(CronSim(schedule, datetime.fromtimestamp(after, ZoneInfo(zone)))).timestamp()
+    """The first moment of a cron schedule that is later than `after`, both in seconds since 1970.
+
+    When daylight saving changes the clock, this follows Debian's cron. A schedule that names its hours and minutes
+    fires once: at the first of a repeated time, and at the end of the gap for a skipped one. A schedule with * for
+    either keeps its pace in real time, so it fires through both passes of a repeated hour.
+    """
+    place = ZoneInfo(zone)
+    minute, hour = schedule.split()[-5:-3]
+    is_periodic = minute.startswith("*") or hour.startswith("*")
+    start = datetime.fromtimestamp(after, place).replace(tzinfo=None, fold=0)
+    first, second = _moments(start, place)
+    found = math.inf
+    # Within a repeated hour, clock times that are already past may come again, so the search starts before them.
+    for clock in CronSim(schedule, start - timedelta(seconds=second - first)):
+        first, second = _moments(clock, place)
+        if first > second and is_periodic:
+            if first > after + _NEVER:  # all its times fall in the hour that is skipped each spring
+                break
+            continue
+        while first > second:
+            clock = clock.replace(second=0) + timedelta(minutes=1)
+            first, second = _moments(clock, place)
+        if first > after:
+            return min(found, first)
+        if is_periodic and second > after:
+            found = min(found, second)
+    return min(found, after + _NEVER)
+
+
+def _moments(clock: datetime, place: ZoneInfo) -> tuple[float, float]:
+    """When the clock shows this time: one moment twice, two for a repeated time, or reversed for a skipped time."""
+    return clock.replace(tzinfo=place, fold=0).timestamp(), clock.replace(tzinfo=place, fold=1).timestamp()
 
 
 Cron = Annotated[str, AfterValidator(_cron)]
