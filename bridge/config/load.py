@@ -12,11 +12,13 @@ from typing import Any
 from bridge import secrets, transports
 from bridge.config.faults import Faults, did_you_mean
 from bridge.config.files import read_text
+from bridge.config.ineffective import check_effects
 from bridge.config.model import ALERTS, Alerts, Config, Daemon, Rule, RuleSettings, Store, Topic, TopicSettings
 from bridge.config.queues import Queues
 from bridge.config.relations import check_relations
 from bridge.config.rules import Rules
 from bridge.config.server import Server
+from bridge.config.urls import url_problem
 from bridge.contracts import ConfigError
 from bridge.settings import Settings
 from bridge.tasks.base import Action
@@ -68,6 +70,10 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
         rules.found,
     )
     check_relations(config, faults, [*queues.tables, *topics])
+    check_effects(config, faults, tables["rules"], queues.tables)
+    for key, url in _urls(config, rules.parts):
+        if problem := url_problem(url, resolve=thorough):
+            faults.add(key, problem)
     if thorough:
         faults.lines |= dict.fromkeys(_missing(config, rules.parts))
     faults.raise_any()
@@ -102,6 +108,12 @@ def _store_problem(url: secrets.Url) -> str | None:
     if not scheme or (scheme[1] == "sqlite" and not re.fullmatch(r"(?i)sqlite:///(?!:memory:).+", written)):
         return "write postgresql://user:password@host/db, sqlite:///relative.db or sqlite:////absolute.db"
     return None
+
+
+def _urls(config: Config, actions: list[Action]) -> list[tuple[str, secrets.Url]]:
+    """The URL of each broker and database, with its key."""
+    parts: list[Settings] = [config.store, *config.queues.values(), *actions]
+    return list(dict.fromkeys((url.key, url) for part in parts for _, url in part if type(url) is secrets.Url))
 
 
 def _topic(name: str, table: dict[str, Any], queues: Queues, faults: Faults) -> Topic | None:

@@ -1,0 +1,49 @@
+"""Finds settings that would do nothing where they stand, although their author relies on them."""
+
+from typing import Any
+
+from bridge.config.faults import Faults
+from bridge.config.model import Config, Rule, Topic
+from bridge.transports.queue import Queue
+
+_BROKERS = ("stomp", "amqp", "kafka")
+_CLOCKS = ("overdue_after", "expire_after", "on_expiry")
+
+
+def check_effects(config: Config, faults: Faults, rules: dict[str, Any], queues: dict[str, Any]) -> None:
+    """`rules` and `queues` are the tables as written. An inherited key may serve elsewhere, so it passes."""
+    sources = [rule.source for rule in config.rules.values()]
+    for rule in config.rules.values():
+        written = rules.get(rule.key.removeprefix("rules."), {})
+        _check_times(rule, written, faults)
+        target = rule.target
+        if isinstance(target, Topic) and not target.subscriptions:
+            faults.add(f"{rule.key}.to", f"the topic {target.name} has no subscription, so it would discard everything")
+        if rule.settings.group_by and not rule.settings.group_by.names:
+            faults.add(f"{rule.key}.group_by", "is the same for every message; write a name such as body.customer")
+        if isinstance(target, Queue) and str(target.url).lower().startswith(_BROKERS):
+            _check_dedupe(rule, written, faults)
+            is_read = any(target is source for source in sources)
+            for name in () if is_read else queues[config.name_of(target)][0].keys() & _CLOCKS:
+                faults.add(
+                    f"{rule.key}.to",
+                    f"{name} has no effect on {target.label}, since the bridge times a broker's messages only in "
+                    "a queue that a rule reads",
+                )
+
+
+def _check_dedupe(rule: Rule, written: dict[str, Any], faults: Faults) -> None:
+    """A rule with an order or a clock passes its messages through the store, which does drop the duplicates."""
+    has_clock = rule.source and (rule.source.overdue_after or rule.source.expire_after)
+    if written.get("dedupe") == "id" and rule.settings.mode == "shared" and not has_clock:
+        faults.add(f"{rule.key}.dedupe", "has no effect on a copy to a broker; copy through a database queue")
+
+
+def _check_times(rule: Rule, written: dict[str, Any], faults: Faults) -> None:
+    settings, retry = rule.settings, written.get("retry", {})
+    if "timezone" in written and not (settings.schedule or settings.retry.schedule):
+        faults.add(f"{rule.key}.timezone", "has no effect without a schedule")
+    if "timezone" in retry and not settings.retry.schedule:
+        faults.add(f"{rule.key}.retry.timezone", "has no effect without retry.schedule")
+    if retry.get("jitter") and settings.retry.schedule:
+        faults.add(f"{rule.key}.retry.jitter", "has no effect with retry.schedule, which gives exact times")
