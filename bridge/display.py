@@ -2,13 +2,15 @@
 
 import json
 from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
 from hashlib import sha256
 from typing import Any
 
 import msgspec
 
 from bridge import values
-from bridge.message import Message, field_to_json
+from bridge.body import UnreadableBody
+from bridge.message import Message, encoding_of, field_to_json, from_millis
 
 START = 200  # characters of a text body
 _ALWAYS = ("id", "correlation_id", "reply_to", "type", "group", "priority")
@@ -25,6 +27,30 @@ def span(seconds: float) -> str:
     if hours >= 24:
         return f"{hours // 24}d {hours % 24}h"
     return f"{hours}h {minutes % 60}m" if hours else f"{minutes}m" if minutes else f"{max(0, int(seconds))}s"
+
+
+def iso_time(millis: Any) -> str | None:
+    """A time column as ISO 8601. A producer's own SQL may have put anything there, which is shown as what it is."""
+    if millis is None:
+        return None
+    try:
+        return from_millis(millis).isoformat(timespec="milliseconds")
+    except (OverflowError, TypeError, ValueError):
+        return f"{millis!r:.40} (not a time in milliseconds since 1970)"
+
+
+def read_time(time: str | datetime | None, zone: tzinfo | None = UTC) -> datetime | None:
+    """The time in that zone, or the local one for None. It is None unless the calendar can show it there."""
+    try:
+        moment = datetime.fromisoformat(time) if isinstance(time, str) else time
+        return moment.astimezone(zone) if moment else None
+    except (OverflowError, ValueError, OSError):
+        return None
+
+
+def local_time(time: str | datetime | None) -> str:
+    moment = read_time(time, None)
+    return moment.strftime("%Y-%m-%d %H:%M:%S") if moment else str(time or "")
 
 
 def json_line(value: Any) -> str:
@@ -45,10 +71,11 @@ def _body(message: Message) -> str:
     if body is None:
         return "none (a tombstone)"
     summary = f"{len(body):,} bytes, {'text' if message.is_text else 'binary'}, sha256 {sha256(body).hexdigest()}"
-    start = body[: 4 * START + 4].decode(errors="surrogateescape")
-    if not (body and values.is_unicode(start[:START])):
-        return summary
-    return f"{summary}, {'starts' if len(start) > START else 'is'} {_shown(start[:START])}"
+    try:
+        start = encoding_of(message).start(body, 4 * START + 8)
+    except UnreadableBody as error:
+        return summary if encoding_of(message).is_plain else f"{summary}; {error}"
+    return f"{summary}, {'starts' if len(start) > START else 'is'} {_shown(start[:START])}" if start else summary
 
 
 def describe(message: Message, heading: str = "message") -> str:

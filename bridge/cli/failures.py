@@ -9,8 +9,9 @@ import click
 
 from bridge.cli.messages import content_of, content_options, print_message
 from bridge.cli.options import completer, config_options, json_option, open_bridge
-from bridge.cli.output import complain, local, print_json, print_table, say
-from bridge.display import plural
+from bridge.cli.output import complain, print_json, print_table, say
+from bridge.display import local_time, plural
+from bridge.values import is_unicode
 
 if TYPE_CHECKING:
     from bridge.operations.context import Context
@@ -100,7 +101,7 @@ def list_(context: "Context", selection: "Selection", as_json: bool) -> None:
             item.message.id or "",
             failure.rule,
             failure.attempts,
-            (local(item.due_at) or "now") if waits else local(failure.at),
+            (local_time(item.due_at) or "now") if waits else local_time(failure.at),
             failure.error.partition("\n")[0][:200],
         ]
         for item in found
@@ -124,7 +125,7 @@ def show(context: "Context", selection: "Selection", as_json: bool) -> None:
         print_message(item)
         print_table(
             ["TRY", "AT", "OUTCOME", "ERROR"],
-            [[t["attempt"], local(t["at"]), t["kind"], t["error"]] for t in item.history],
+            [[t["attempt"], local_time(t["at"]), t["kind"], t["error"]] for t in item.history],
         )
         for line in ["", *(item.detail or "").splitlines()]:
             say(line)
@@ -163,8 +164,9 @@ def replay(
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--rate") from None
     content = content_of(body, file)
+    new_body = body if body is not None and is_unicode(body) else content.get("body")
     edit = (
-        (lambda message: rows.edited(message, content.get("body"), message.parameters | parameters))
+        (lambda message: rows.edited(message, new_body, message.parameters | parameters))
         if content or parameters
         else None
     )

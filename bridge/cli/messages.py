@@ -16,7 +16,7 @@ from bridge.message import MAX_BODY, Message, to_json
 if TYPE_CHECKING:
     from bridge.operations.rows import Stored
 
-_FIELDS = ("id", "correlation_id", "reply_to", "type", "content_type", "group")
+_FIELDS = ("id", "correlation_id", "reply_to", "type", "content_type", "content_encoding", "group")
 
 
 def _parameters(context: click.Context, option: click.Parameter, pairs: Sequence[str]) -> dict[str, Any]:

@@ -11,11 +11,13 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
+from bridge.body import UnreadableBody
 from bridge.config import Topic
 from bridge.config.model import staged
 from bridge.contracts import BridgeError, ConfigError
-from bridge.message import Failure, Message, from_millis, to_json, to_millis
-from bridge.operations.context import Context, iso
+from bridge.display import iso_time, read_time
+from bridge.message import EPOCH, Failure, Message, encoding_of, plain_declaration, to_json, to_millis
+from bridge.operations.context import Context
 from bridge.operations.post import prepare
 from bridge.settings import parse_duration
 from bridge.store import browse, counts, rows
@@ -63,11 +65,24 @@ def _stored(database: Database, row: Any) -> Stored:
     *_, id, queue, state, claim, created_at, due_at, attempts, rule, error, failed_at, detail, history, size = row
     if message.id is None and message.origin is None:
         message.id = automatic_id(database.id, id)
+    attempts = attempts if type(attempts) is int else 0  # SQLite lets a producer put any type in any column
     message.attempt = attempts + (state != "dead")
     if state != "ready":
-        message.failure = Failure(rule or "", error or "", attempts, from_millis(failed_at or 0))
-    queue, times = queue.removesuffix(staged("")), (iso(created_at), iso(due_at))
-    return Stored(message, f"row-{id}", queue, state, size, *times, bool(claim), detail, read_history(history))
+        at = read_time(iso_time(failed_at)) or EPOCH
+        message.failure = Failure(str(rule or ""), str(error or ""), attempts, at)
+    queue, times = str(queue).removesuffix(staged("")), (iso_time(created_at), iso_time(due_at))
+    return Stored(
+        message, f"row-{id}", queue, state, size, *times, bool(claim), detail and str(detail), _tries(history)
+    )
+
+
+def _tries(history: str | None) -> list[dict[str, Any]]:
+    """Each with the keys that the commands and the console show, whatever the column holds."""
+    return [
+        {"attempt": each.get("attempt"), **{key: str(each.get(key, "")) for key in ("at", "kind", "error")}}
+        for each in read_history(history)
+        if isinstance(each, dict)
+    ]
 
 
 def find(database: Database, selection: Selection, body_bytes: int | None = None) -> Iterator[Stored]:
@@ -153,7 +168,7 @@ def _millis(since: str | datetime) -> int:
         if isinstance(since, str) and not re.match(r"\d{4}-", since):
             return int((time.time() - parse_duration(since)) * 1000)
         return to_millis((datetime.fromisoformat(since) if isinstance(since, str) else since).astimezone())
-    except ValueError:
+    except (ValueError, OverflowError):
         raise ConfigError(
             f'{since!r} is neither a duration, such as "2h", nor a time, such as "2030-01-31T08:00"'
         ) from None
@@ -221,12 +236,23 @@ def replay(
     return _change(context.store, selection, who, "edit and replay" if edit else "replay", change)
 
 
-def edited(message: Message, body: bytes | None, parameters: dict[str, Any]) -> Message:
-    """With a new body, if one is given, of the kind (text or bytes) that the old one had, if it can be."""
+def edited(message: Message, body: bytes | str | None, parameters: dict[str, Any]) -> Message:
+    """With a new body, if one is given, of the kind (text or bytes) that the old one had, if it can be.
+
+    Text is stored as plain UTF-8. Bytes stay as declared, unless they are UTF-8 text in place of a compressed body.
+    """
     if body is None:
         return message.replace(parameters=parameters)
+    if isinstance(body, str):
+        return message.replace(parameters=parameters, body=body).replace(is_text=message.is_text)
     is_text = message.is_text and is_unicode(body.decode(errors="surrogateescape"))
-    return message.replace(parameters=parameters, body=body, is_text=is_text)
+    message = message.replace(parameters=parameters, body=body, is_text=is_text)
+    try:
+        encoding_of(message).decompress(body)
+    except UnreadableBody:
+        if is_unicode(body.decode(errors="surrogateescape")):
+            return message.replace(**plain_declaration(message))
+    return message
 
 
 def _pinned(database: Database, selection: Selection) -> Selection:

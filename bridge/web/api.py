@@ -208,7 +208,7 @@ def _editor(edit: dict[str, Any]) -> Callable[[Message], Message]:
     if edit.keys() - {"body", "body_base64", "parameters"} or not isinstance(edit.get("body", ""), str):
         raise ValueError("edit takes body (as a string) or body_base64, and parameters")
     new = from_json(edit)
-    body = new.body if edit.keys() - {"parameters"} else None
+    body = new.body if "body_base64" in edit else edit.get("body")
     return lambda old: rows.edited(old, body, old.parameters if edit.get("parameters") is None else new.parameters)
 
 

@@ -129,9 +129,9 @@ def test_an_edit_of_a_version_that_is_gone_is_refused(served, fail, name):
 
 @given(st.text(st.sampled_from("a é\n\r\t\x00<&\u202e\ufeff"), max_size=8))
 def test_a_body_that_can_be_edited_comes_back_from_a_browser_unchanged(text):
-    shown = bodies.editable_body(text.encode(), len(text.encode()))
+    shown = bodies.editable_body(Message(text), len(text.encode()))
     if shown is not None:
-        assert bodies.edited_body(text.encode(), shown.replace("\n", "\r\n")) is None
+        assert bodies.edited_body(Message(text), shown.replace("\n", "\r\n")) is None
     else:
         assert set(text) & set("\r\x00\u202e\ufeff")
 

@@ -109,7 +109,7 @@ def _edit(visit: Visit) -> Response:
     message, seen = item.message, visit.number("seen")
     if item.state != "dead" or not message.failure or (seen and seen != to_millis(message.failure.at)):
         raise Refusal(409, "someone else has just dealt with that dead letter, so your edit was not used")
-    body = bodies.editable_body(message.body, item.size or 0)
+    body = bodies.editable_body(message, item.size or 0)
     parameters = bodies.editable_parameters(message.parameters)
     shown = {"place": place, "item": item, "seen": to_millis(message.failure.at)}
     if visit.request.method != "POST":
@@ -117,9 +117,9 @@ def _edit(visit: Visit) -> Response:
     body, parameters = body if body is None else visit.field("body"), parameters and visit.field("parameters")
     try:
         table = message.parameters if parameters is None else _parameters(parameters)
-        new = _upload(visit)
+        new: bytes | str | None = _upload(visit)
         if new is None and body is not None:
-            new = bodies.edited_body(message.body, body)
+            new = bodies.edited_body(message, body)
         selection, who = Selection("dead", ids=[item.row], until=seen), visit.caller.name
         visit.service.change(
             lambda: rows.replay(visit.context, selection, who, edit=lambda old: rows.edited(old, new, table))

@@ -1,6 +1,5 @@
 """A message's body and parameters, for reading and for editing."""
 
-import codecs
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import msgspec
 
 from bridge import values
+from bridge.body import UnreadableBody
+from bridge.message import Message, encoding_of
 from bridge.web.console.render import cut, visible
 
 SHOWN = 256 * 2**10  # bytes; the rest is for the download
@@ -19,14 +20,22 @@ _KINDS = {"str": "text", "int": "integer", "bool": "boolean", "NoneType": "null"
 class View:
     name: str
     text: str
-    shown: int  # bytes of the body
+    cut_at: int | None  # the bytes that are shown, unless that is all
     others: list[str]
 
 
-def _text(body: bytes, *, is_whole: bool) -> str | None:
+def _start(message: Message, size: int) -> str | None:
     try:
-        return codecs.getincrementaldecoder("utf-8")().decode(body, is_whole)
-    except UnicodeError:
+        return encoding_of(message).start(message.body or b"", size)
+    except UnreadableBody:
+        return None
+
+
+def _whole(message: Message, size: int) -> str | None:
+    """The whole text, if it is short enough to show. `size` is that of the stored body, which may have been cut."""
+    try:
+        return encoding_of(message).text(message.body or b"", SHOWN) if size <= SHOWN else None
+    except UnreadableBody:
         return None
 
 
@@ -55,20 +64,22 @@ def _hex(body: bytes) -> str:
     )
 
 
-def view(body: bytes, size: int, wanted: str | None) -> View:
-    """`body` may be only the start."""
-    body = body[:SHOWN]
-    text = _text(body, is_whole=len(body) == size)
-    indented = _indented(body) if text and len(body) == size else None
+def view(message: Message, size: int, wanted: str | None) -> View:
+    """Text and JSON are read as the message declares; hex shows the bytes as they are stored."""
+    body, whole = message.body or b"", _whole(message, size)
+    text = _start(message, SHOWN) if whole is None else whole
+    if whole is None and size <= SHOWN and not encoding_of(message).compressions:
+        text = None  # it ends in the middle of a character
+    indented = _indented(whole.encode(errors="replace")) if whole else None
     names = [name for name, found in (("json", indented), ("text", text), ("hex", "")) if found is not None]
     name = wanted if wanted in names else "hex" if text and "\0" in text else names[0]
     if name == "hex":
-        return View(name, _hex(body[:SHOWN_AS_HEX]), min(len(body), SHOWN_AS_HEX), names)
-    return View(name, (indented if name == "json" else text) or "", len(body), names)
+        return View(name, _hex(body[:SHOWN_AS_HEX]), SHOWN_AS_HEX if size > SHOWN_AS_HEX else None, names)
+    return View(name, (indented if name == "json" else text) or "", SHOWN if whole is None else None, names)
 
 
-def glimpse(body: bytes | None) -> str:
-    text = _text((body or b"")[:160], is_whole=False)
+def glimpse(message: Message) -> str:
+    text = _start(message, 160)
     return "" if text is None or "\0" in text else " ".join(text.split())
 
 
@@ -81,20 +92,20 @@ def typed(table: dict[str, Any]) -> list[tuple[str, str, str]]:
     ]
 
 
-def editable_body(body: bytes | None, size: int) -> str | None:
+def editable_body(message: Message, size: int) -> str | None:
     """None unless a text box would give back exactly what it got."""
-    text = _text(body or b"", is_whole=True) if size <= SHOWN else None
+    text = _whole(message, size)
     if text is None or (text.count("\r\n") not in (0, text.count("\n"))):
         return None
     text = text.replace("\r\n", "\n")
     return text if visible(text) == text else None
 
 
-def edited_body(old: bytes | None, text: str) -> bytes | None:
+def edited_body(message: Message, text: str) -> str | None:
     """None if it is unchanged. Browsers send every line break as CR LF, whatever it was."""
-    new = text.replace("\r\n", "\n").encode(errors="replace")
-    new = new.replace(b"\n", b"\r\n") if b"\r\n" in (old or b"") else new
-    return None if new == (old or b"") else new
+    old, new = message.text(), text.replace("\r\n", "\n").encode(errors="replace").decode()
+    new = new.replace("\n", "\r\n") if "\r\n" in old else new
+    return None if new == old else new
 
 
 def editable_parameters(parameters: dict[str, Any]) -> str | None:

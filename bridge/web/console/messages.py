@@ -124,7 +124,7 @@ def _show(visit: Visit) -> Response:
     place = place_of(visit)
     item = message_of(visit, place, bodies.SHOWN)
     place = replace(place.unfiltered(), tab={"ready": "backlog", "retry": "retrying"}.get(item.state, "dead"))
-    view = bodies.view(item.message.body or b"", item.size or 0, visit.term("view"))
+    view = bodies.view(item.message, item.size or 0, visit.term("view"))
     return visit.page("message.html", place=place, item=item, view=view, typed=bodies.typed)
 
 

@@ -45,7 +45,7 @@ def _overview(visit: Visit, snapshot: Snapshot) -> Response:
         rules=rules,
         queues=queues,
         troubled=troubled,
-        overdue=[row for row in snapshot.rows if row.get("alert") == "overdue"],
+        alerts=[row for row in snapshot.rows if row.get("alert") in ("overdue", "orphaned", "skipped")],
         homes={name: queue_name(config, rule.queue) for name, rule in config.rules.items()},
         tasks={name for name, rule in config.rules.items() if isinstance(rule.target, Task)},
         picture=flows.draw(config),
@@ -68,7 +68,7 @@ def _instances(visit: Visit, snapshot: Snapshot) -> Response:
 def _alerts(visit: Visit) -> Response:
     config, found = visit.context.config, records.alerts(visit.context, LISTED)
     for alert in found:
-        rule = config.rules.get(alert["subject"]) if alert["alert"] == "outage" else None
+        rule = config.rules.get(alert["subject"]) if alert["alert"] in ("outage", "skipped") else None
         alert["queue"] = queue_name(config, rule.queue) if rule else queue_name(config, alert["subject"])
     return visit.page("alerts.html", alerts=found)
 

@@ -6,9 +6,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
-from bridge.display import plural, span
+from bridge.display import plural, read_time, span
 from bridge.values import printable
 
 
@@ -34,23 +34,23 @@ def _shown(value: Any) -> Any:
     return "" if value is None else visible(value) if type(value) is str else value
 
 
-def _moment(time: str | datetime) -> datetime:
-    return (datetime.fromisoformat(time) if isinstance(time, str) else time).astimezone(UTC)
-
-
 def _when(time: str | datetime | None) -> Markup:
-    """In UTC; the script turns it into the reader's own time."""
-    if not time:
-        return Markup()
-    return Markup('<time datetime="{0:%Y-%m-%dT%H:%M:%SZ}">{0:%Y-%m-%d %H:%M:%S} UTC</time>').format(_moment(time))
+    """In UTC; the script turns it into the reader's own time. What the calendar cannot show is given as it is."""
+    if not (moment := read_time(time)):
+        return escape(visible(str(time or "")))
+    return Markup('<time datetime="{0:%Y-%m-%dT%H:%M:%SZ}">{0:%Y-%m-%d %H:%M:%S} UTC</time>').format(moment)
 
 
 def _age(time: str | datetime | None) -> str:
-    return span(abs((datetime.now(UTC) - _moment(time)).total_seconds())) if time else ""
+    if not (moment := read_time(time)):
+        return "an unknown time" if time else ""
+    return span(abs((datetime.now(UTC) - moment).total_seconds()))
 
 
 def _due(time: str | None) -> str:
-    return f"in {_age(time)}" if time and _moment(time) > datetime.now(UTC) else "now"
+    if not (moment := read_time(time)):
+        return time or "now"
+    return f"in {_age(moment)}" if moment > datetime.now(UTC) else "now"
 
 
 def _size(size: int) -> str:
