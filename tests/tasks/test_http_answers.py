@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import random
+import ssl
 import threading
 import time
 from email.utils import formatdate
@@ -16,10 +18,11 @@ from bridge.contracts import Done
 from bridge.steps import pipeline
 from bridge.tasks.http_headers import from_headers
 from bridge.tasks.http_response import Response
+from tests.brokers.tls import certificates
 from tests.steps.building import steps, through
 from tests.support import hand_over
 from tests.tasks.driving import Driver, task
-from tests.tasks.service import Request
+from tests.tasks.service import Request, Service
 from tests.tasks.test_http import send
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -305,3 +308,15 @@ def test_a_record_is_read_as_declared(service):
 
 def test_a_tombstone_passes_a_lookup_into_its_body(service):
     assert through(Message(None), {"lookup": service.url + "/{body.id}", "into": "body.customer"}) == Message(None)
+
+
+def test_large_bodies_and_kept_connections_with_tls():
+    files = certificates()
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(files.server_cert, files.server_key)
+    large = random.Random(1).randbytes(8_000_000)
+    with Service(context) as service:
+        service.answer = lambda request: (request.wfile.write(HINTS), request.reply(200, large[:50_000]))
+        destination = task(http=service.url, tls={"ca_file": files.ca}).destination(1)
+        assert hand_over(destination, [Message(large)] * 2) == [Done.DELIVERED] * 2
+    assert service.bodies == [large] * 2 and len({client for *_, client in service.seen}) == 1

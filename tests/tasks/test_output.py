@@ -74,3 +74,18 @@ def test_rules_go_on_whatever_becomes_of_the_output(noisy, trouble):
 def test_a_reader_that_keeps_reading_misses_nothing(noisy):
     done = noisy.drain("--rule", "shell", status=3)
     assert done.stdout.split() == [str(number) for number in range(1, 30001)] * 31
+
+
+def test_standard_output_is_masked_where_it_is_the_log(site):
+    site.env["TOKEN"] = "hunter2-output"
+    site.configure("""
+        [queues.IN]
+        [rules.shell]
+        from = "IN"
+        task = { command = ["sh", "-c", "echo got $TOKEN"], env = { TOKEN = "${TOKEN}" } }
+    """)
+    for redirection, printed in (("2>&1", "got ***\n"), ("2>/dev/null", "got hunter2-output\n")):
+        site.post("IN", [Message("x")])
+        command = ["sh", "-c", f'"$0" run --drain {redirection}', COMMAND]
+        done = subprocess.run(command, env=site.env, cwd=site.folder, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0 and printed in done.stdout
