@@ -1,9 +1,13 @@
-"""One piece of work on a thread of its own."""
+"""Runs work on threads, and notices a thread that dies."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
+
+from bridge import log
+from bridge.contracts import BridgeError
+from bridge.secrets import redact
 
 T = TypeVar("T")
 
@@ -21,3 +25,27 @@ def in_background(work: Callable[[], T]) -> "Future[T]":
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+class DeadThreads:
+    """A process must not go on without one of its threads: it ends with an error, and systemd starts it again."""
+
+    def __init__(self) -> None:
+        self._causes: list[str] = []
+
+    def note(self, death: threading.ExceptHookArgs) -> None:
+        """Called on the dying thread, while its exception is still being handled."""
+        name = death.thread.name if death.thread else "unknown"
+        self._causes.append(f"the thread {name!r} has died: {death.exc_type.__name__}: {death.exc_value}")
+        log.exception("internal error", thread=name)
+
+    def raise_any(self) -> None:
+        if self._causes:
+            raise BridgeError(redact(f"internal error: {self._causes[0]}"))
+
+
+def watch_threads() -> DeadThreads:
+    """Notes from now on every thread of the process that ends with an exception, also those of libraries."""
+    dead = DeadThreads()
+    threading.excepthook = dead.note
+    return dead

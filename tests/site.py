@@ -37,6 +37,15 @@ class Instance:
     def signal(self, number):
         self.process.send_signal(number)
 
+    def reload(self):
+        """SIGHUP; waits for the outcome, and returns what was logged until then."""
+        start = len(self.log)
+        self.signal(signal.SIGHUP)
+        eventually(
+            lambda: any(word in self.log[start:] for word in ("reloaded", "reload refused")), 60, lambda: self.log
+        )
+        return self.log[start:]
+
     def stop(self, timeout=40):
         """SIGTERM; returns the exit status."""
         self.process.terminate()

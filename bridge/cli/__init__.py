@@ -5,7 +5,7 @@ import gc
 
 import click
 
-from bridge.cli import failures, logs, messages, run, serve, setup, watch
+from bridge.cli import failures, logs, mend, messages, run, serve, setup, watch
 from bridge.cli.options import Group, config_options
 
 
@@ -26,5 +26,6 @@ for command in (
     *(messages.post, messages.peek, messages.delete, messages.try_),
     *(watch.status, watch.reports, watch.pause, watch.resume),
     *(failures.dead, failures.retries),
+    *(mend.adopt, mend.dismiss),
 ):
     main.add_command(command)

@@ -28,9 +28,20 @@ def log_options(command: F) -> F:
 listen_option = click.option("--listen", metavar="HOST:PORT", help="Default: server.listen, or 127.0.0.1:8091.")
 
 
+def _instance_name(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
+    if name and not (name.isprintable() and len(name) <= 200):
+        raise click.BadParameter(f"{name!a:.60} cannot be a name: use up to 200 printable characters, in UTF-8")
+    return name
+
+
 @click.command()
 @config_options
-@click.option("--instance", metavar="NAME", help="This instance's name in status. Default: host and process id.")
+@click.option(
+    "--instance",
+    metavar="NAME",
+    callback=_instance_name,
+    help="This instance's name in status. Default: host and process id.",
+)
 @click.option(
     "--rule",
     "patterns",
@@ -106,16 +117,20 @@ def _progress(daemon: "Daemon", *, shown: bool) -> Iterator[None]:
 
 
 def _verdict(daemon: "Daemon", ended: Sequence["Running"]) -> int:
-    from bridge.operations.progress import left_behind
+    from bridge.operations.progress import remains
 
     assert daemon.drain
     if not daemon.drain.finished:
         raise BridgeError("stopped before the drain was over")
     for rule, reason in daemon.drain.outages.items():
         complain(f"error: {rule}: outage: {reason}")
-    left = left_behind(daemon.config, ended, daemon.drain.held, daemon.drain.outages)
+    left, orphaned, skipped = remains(daemon.config, ended, daemon.drain.held, daemon.drain.outages)
     if left:
         complain(f"messages stay behind in {plural(len({rule for rule, _ in left}), 'rule')}:")
     for rule, what in left:
         complain(f"  {rule}: {what}")
-    return 1 if daemon.drain.outages else 3 if left else 0
+    for line in orphaned:
+        complain(line)
+    for line in skipped:
+        complain(f"error: {line}")
+    return 1 if daemon.drain.outages or skipped else 3 if left or orphaned else 0

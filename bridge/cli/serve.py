@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 @log_options
 def serve(listen: str | None, log_format: str, log_level: str) -> None:
     """Serve the HTTP intake, console and metrics. Runs no rules; SIGHUP reloads the config."""
-    from bridge.background import in_background
+    from bridge.background import in_background, watch_threads
     from bridge.engine import runtime
     from bridge.engine.systemd import Notifier
     from bridge.web.server import WebServer
 
     logs.set_up(log_format, log_level)
     runtime.tune()
-    notifier, load = Notifier(), config_loader()
+    notifier, load, dead_threads = Notifier(), config_loader(), watch_threads()
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: signals.put(number))
@@ -42,6 +42,7 @@ def serve(listen: str | None, log_format: str, log_level: str) -> None:
         prepared, ready, command = in_background(server.prepare_store), False, 0
         prepared.add_done_callback(lambda _: signals.put(0))
         while command not in (signal.SIGTERM, signal.SIGINT):
+            dead_threads.raise_any()
             if not ready and prepared.done():
                 prepared.result()
                 ready = True

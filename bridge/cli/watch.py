@@ -14,7 +14,7 @@ from bridge.display import span
 @click.command()
 @config_options
 @click.argument("rules", nargs=-1, shell_complete=completer("rules"))
-@click.option("--check", is_flag=True, help="Exit 1 if a rule is not moving, or messages are dead, held or overdue.")
+@click.option("--check", is_flag=True, help="Exit 1 if a rule is not moving, or messages need a person.")
 @json_option
 def status(rules: Sequence[str], check: bool, as_json: bool) -> None:
     """Show the rules, instances and queues."""

@@ -1,5 +1,6 @@
 """The tables of a config file, and what they resolve to."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -109,6 +110,7 @@ class Rule:
     dead_of: str | None = None
     text: str = field(default="", repr=False)  # all that the config says about it, to tell a change on reload
     folder: Path = Path()
+    handling: str = field(default="", repr=False)  # what the config says of its steps and its task
 
     @property
     def runs_code(self) -> bool:
@@ -131,6 +133,11 @@ def staged(queue: str) -> str:
     return f"{queue}/staged"
 
 
+def unstaged(rows: str) -> str:
+    """The queue that rows of this name belong to."""
+    return rows.removesuffix(staged(""))
+
+
 @dataclass(frozen=True)
 class Config:
     path: Path
@@ -141,6 +148,7 @@ class Config:
     queues: dict[str, Queue]
     topics: dict[str, Topic]
     rules: dict[str, Rule]
+    loaded_at: float = field(default_factory=time.time, compare=False)
 
     def in_store(self, queue: Queue | None) -> bool:
         return isinstance(queue, SqlQueue) and queue.url == self.store.url

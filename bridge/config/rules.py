@@ -117,6 +117,7 @@ class Rules:
                 dead_of,
                 text,
                 self.faults.folder,
+                repr([written, table.get("task")]),
             )
 
     def _dead_of(self, key: str, written: Any) -> str | None:

@@ -36,6 +36,8 @@ class Drain:
             return True
         if worker.closed is None or worker.window.in_flight:
             return False
+        if (obstacle := worker.plan.gate.obstacle) and worker.closed[0] != "paused":
+            return not obstacle.passing and time.monotonic() - worker.moved_at > self.patience
         return worker.closed[0] == "paused" or worker.plan.gate.holder_lives
 
     def is_over(self, workers: Sequence[Worker]) -> bool:

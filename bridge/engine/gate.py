@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from bridge.config import Rule
 from bridge.config.timing import next_time
+from bridge.engine.registration import Obstacle
 from bridge.store.lease import Lease
 
 _UNINFORMED = "not started, since only the store knows whether it is paused: "
@@ -18,6 +19,8 @@ class Gate:
         self.needs_holder = needs_holder
         self.uninformed = True  # it may be paused, so it starts only once the store has said
         self.paused_by: str | None = None
+        self.obstacle: Obstacle | None = None
+        self.registered_under: str | None = None  # our lease's token when the store last said what `obstacle` is
         self.held_under: str | None = None  # our lease's token when we became the rule's holder
         self.holder: str | None = None  # another instance's name
         self.holder_lives = False  # it has renewed its lease since we first saw it
@@ -27,6 +30,8 @@ class Gate:
     def succeed(self, old: "Gate") -> None:
         """A reload while the store is down neither stops a rule nor ends its pause."""
         self.uninformed, self.paused_by = old.uninformed, old.paused_by
+        if self.rule.queue == old.rule.queue:
+            self.obstacle = old.obstacle
 
     def holds(self) -> bool:
         return self.held_under is not None and self.held_under == self._lease.token
@@ -40,7 +45,11 @@ class Gate:
             return "stopped", f"taken by {self.holder}"
         if self.paused_by:
             return "paused", f"paused by {self.paused_by}"
-        if self.uninformed or (exclusive and not self.holds()):
+        if self.obstacle:
+            return self.obstacle.state, self.obstacle.reason
+        # While this instance had no lease, another may have started the rule with other settings.
+        may_be_outdated = self.rule.settings.mode != "shared" and self.registered_under != self._lease.token
+        if self.uninformed or may_be_outdated or (exclusive and not self.holds()):
             if self._lease.fault:
                 return "outage", (_UNINFORMED if self.uninformed else "") + self._lease.fault
             return "standby", f"{self.holder} is active" if self.holder else "waiting for its turn"

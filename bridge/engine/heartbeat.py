@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from bridge import log
 from bridge.contracts import BridgeError
+from bridge.engine.registration import Obstacle, Registration
 from bridge.engine.running import Running
 from bridge.engine.state import state_of
 from bridge.store import progress
@@ -19,11 +20,17 @@ class Heartbeat:
         self.lease = lease
         self.database = lease.database
         self.rules: dict[str, Running] = {}  # replaced, never changed, since other threads read it
+        self._registration: Registration | None = None
         self._lock = threading.Lock()
         self._told: dict[str, WorkerState] = {}
         self._told_under: str | None = None
         self._first_seen: dict[str, int | None] = {}  # other holders' renewal times
         self._store_fault: str | None = None
+
+    def add(self, started: dict[str, Running], registration: Registration) -> None:
+        """`registration` is that of the config that the instance runs from now on."""
+        with self._lock:
+            self.rules, self._registration = self.rules | started, registration
 
     def run(self, stopped: threading.Event) -> None:
         while not stopped.wait(min(1.0, self.lease.seconds / 6)):
@@ -69,21 +76,33 @@ class Heartbeat:
                     if running.gate.holds() and not any(worker.thread.is_alive() for worker in running.workers):
                         progress.let_go(self.database, token, running.rule.name)
 
+    def _obstacles(self, token: str) -> dict[str, Obstacle] | None:
+        """None if the store will not register the rules, as when its disk is full. Those at work then go on."""
+        try:
+            return self._registration.update(token) if self._registration else {}
+        except BridgeError as error:
+            for gate in (running.gate for running in self.rules.values()):
+                if gate.uninformed or (gate.rule.settings.mode != "shared" and gate.registered_under != token):
+                    gate.obstacle = Obstacle("outage", str(error))
+            return None
+
     def _steer(self, token: str) -> None:
+        obstacles = self._obstacles(token)  # first, since a pause may follow a rule to its new name
         controls = progress.controls(self.database)
         limited = [name for name, running in self.rules.items() if running.rule.settings.rate_limit]
         sharers = progress.sharers(self.database, limited, token) if limited else {}
         for name, running in self.rules.items():
             gate, control = running.gate, controls.get(name) or Control(name, None, None, None, None)
-            before = gate.paused_by, gate.held_under, gate.holder, gate.holder_lives
+            before = gate.closed(exclusive=False), gate.closed(exclusive=True)
             gate.paused_by, gate.sharers = control.paused_by, 1 + sharers.get(name, 0)
-            if gate.needs_holder and not gate.has_left():
+            if obstacles is not None:
+                gate.obstacle, gate.registered_under, gate.uninformed = obstacles.get(name), token, False
+            if gate.needs_holder and not gate.has_left() and not gate.obstacle and gate.registered_under == token:
                 ours = control.holder == token or (not control.holder and progress.hold(self.database, token, name))
                 gate.held_under, gate.holder = (token, None) if ours else (None, control.holder_name)
                 seen = self._first_seen.setdefault(control.holder or "", control.holder_seen_at)
                 gate.holder_lives = not ours and seen != control.holder_seen_at
-            if gate.uninformed or before != (gate.paused_by, gate.held_under, gate.holder, gate.holder_lives):
-                gate.uninformed = False
+            if before != (gate.closed(exclusive=False), gate.closed(exclusive=True)):
                 running.wake()
 
     def _publish(self, token: str, rules: Iterable[Running], *, forget: bool = False) -> None:

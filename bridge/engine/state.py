@@ -36,6 +36,8 @@ def _state(worker: Worker) -> tuple[str, str | None, float | None]:
         return "stalled", f"no answer for {in_flight} messages in flight", time.time() - silence
     held = [line for feed in worker.feeds for line in feed.held]
     reason = f"{len(held)} held at the source: {held[0]}" if held else None
+    if held and plan.rule.settings.mode != "shared":
+        return "stalled", f"in order behind a message that is held at the source: {held[0]}", None
     if worker.window or plan.tally.started:
         return "running", reason, None
     if plan.timer and not plan.timer.is_open():

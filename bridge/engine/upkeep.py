@@ -10,6 +10,7 @@ from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
 from bridge.display import plural, span
 from bridge.engine.databases import Databases
+from bridge.engine.orphans import by_queue, orphans
 from bridge.store import alerts, counts, overview, sweeps
 from bridge.store.alerts import Condition
 from bridge.store.counts import Counts
@@ -65,8 +66,8 @@ class Upkeep:
 
     def _alert(self) -> None:
         config = self.config
-        found = counts.by_name(self.database, staged(""))
-        conditions = []
+        by_rows = counts.of_all(self.database)
+        found, conditions = by_queue(by_rows), orphans(self.database, config, by_rows)
         escalated = {rule.dead_of for rule in config.rules.values()}
         for name, counted in found.items():
             # Dead letters that a rule reads are its work, unless it leaves them lying.

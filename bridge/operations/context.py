@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from bridge.config import Config
+from bridge.config.aliases import with_store_aliases
 from bridge.config.faults import did_you_mean
 from bridge.config.model import staged
 from bridge.contracts import ConfigError
-from bridge.engine.databases import Databases
+from bridge.engine.databases import COMPARE_WITHIN, Databases, outside_urls
 from bridge.message import from_millis
 from bridge.store import counts
 from bridge.store.database import Database, NoStore
@@ -38,9 +39,17 @@ class Context:
     def store(self) -> Database:
         return self.looking.store
 
+    def identified(self) -> Config:
+        """The config, once it is known which of its queues' URLs name the store. This connects to those databases."""
+        config = self.config
+        aliases = self.looking.store_aliases(outside_urls(config, config.queues.values()), COMPARE_WITHIN)
+        self.config = with_store_aliases(config, aliases)
+        return self.config
+
     def stored_names(self, queues: Iterable[str] = (), rules: Iterable[str] = ()) -> list[str] | None:
         """The store's names for the rows of these queues that are also these rules'; None if neither narrows them."""
-        config, queues, rules = self.config, list(queues), list(rules)
+        queues, rules = list(queues), list(rules)
+        config = self.identified() if queues or rules else self.config
         chosen = [{self._stored_name(name) for name in queues}] if queues else []
         chosen += [{rule.queue for rule in config.select(rules)}] if rules else []
         return [rows for name in sorted(set.intersection(*chosen)) for rows in (name, staged(name))] if chosen else None

@@ -1,11 +1,12 @@
-"""Pauses and resumes rules on every instance."""
+"""Pauses and resumes rules on every instance, and dismisses their alerts."""
 
 import time
 from collections.abc import Sequence
 
+from bridge.contracts import BridgeError
 from bridge.operations.context import Context
 from bridge.operations.status import live_workers
-from bridge.store import browse, progress
+from bridge.store import alerts, browse, progress
 
 CONFIRM_WITHIN = 5.0
 
@@ -32,3 +33,12 @@ def set_paused(
         if not behind or time.monotonic() > deadline:
             return names, sorted(behind)
         time.sleep(0.1)
+
+
+def dismiss(context: Context, rule: str, who: str) -> int:
+    """Clears the alert about messages that the rule's source discarded, and returns their number."""
+    with context.writing.store.transaction() as connection:
+        if (total := alerts.dismiss(connection, rule)) is None:
+            raise BridgeError(f"{rule!r} has no alert about skipped messages; other alerts clear when their cause does")
+        browse.record(connection, who, "dismiss", rule, total)
+    return total

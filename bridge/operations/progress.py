@@ -3,15 +3,15 @@
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridge.config import Config
-from bridge.config.model import staged
 from bridge.contracts import BridgeError
 from bridge.engine.daemon import Daemon
+from bridge.engine.orphans import by_queue, orphans
 from bridge.engine.running import Running
 from bridge.operations.context import Context
-from bridge.store import counts
+from bridge.store import counts, overview
 from bridge.store.counts import Counts
 
 
@@ -37,7 +37,7 @@ class Meter:
 
     def _estimate(self) -> int | None:
         """None where a broker does not tell its backlog."""
-        stored = counts.by_name(self._daemon.databases.store, staged(""), exact=True)
+        stored = by_queue(counts.of_all(self._daemon.databases.store, exact=True))
         left = 0
         for running in self._rules:
             if running.workers[0].plan.broker and running.state.backlog is None:
@@ -47,14 +47,29 @@ class Meter:
         return self.done() + left
 
 
-def left_behind(
+class Remains(NamedTuple):
+    left: list[tuple[str, str]]  # pairs of a rule and what stays with it
+    orphaned: list[str]  # a line for each queue with rows that no rule reads
+    skipped: list[str]  # a line for each rule whose source has discarded messages
+
+
+def remains(
     config: Config, ended: Sequence[Running], held: Mapping[str, list[str]], outages: Collection[str]
-) -> list[tuple[str, str]]:
-    """Pairs of a rule and what stays with it."""
-    stored = {}
+) -> Remains:
+    stored, orphaned, skipped = {}, [], []
     # After an outage, which may be the store's, that is the error to show.
     with suppress(*[BridgeError] if outages else []), closing(Context(config)) as context:
-        stored = counts.by_name(context.store, staged(""), exact=True)
+        by_rows = counts.of_all(context.store, exact=True)
+        stored, orphaned = by_queue(by_rows), orphans(context.store, config, by_rows)
+        names = {running.rule.name for running in ended}
+        alerts = overview.latest_alerts(context.store, 1000, only_open=True)
+        skipped = [alert.text for alert in alerts if alert.kind == "skipped" and alert.subject in names]
+    return Remains(_left_with_rules(ended, stored, held, outages), [each.text for each in orphaned], skipped)
+
+
+def _left_with_rules(
+    ended: Sequence[Running], stored: Mapping[str, Counts], held: Mapping[str, list[str]], outages: Collection[str]
+) -> list[tuple[str, str]]:
     left = []
     for running in ended:
         rule, counted = running.rule, stored.get(running.rule.queue, Counts())

@@ -10,15 +10,19 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from bridge.config import Rule
+from bridge.config import Config, Rule
 from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
 from bridge.display import span
+from bridge.engine.orphans import by_queue, orphans
+from bridge.engine.profiles import summary_of
 from bridge.operations.context import Context, iso
-from bridge.store import counts, overview
+from bridge.store import counts, overview, registry
+from bridge.store.alerts import Condition
 from bridge.store.counts import Counts
 from bridge.store.database import Database, NoStore
 from bridge.store.lease import has_died
+from bridge.store.registry import ConfigSummary
 from bridge.transports.database import SqlQueue
 from bridge.transports.queue import Queue
 
@@ -85,10 +89,12 @@ class _Facts:
     rates: dict[str, float] = field(default_factory=dict)
     counts: dict[str, Counts] = field(default_factory=dict)
     alerts: list[Any] = field(default_factory=list)
+    orphans: list[Condition] = field(default_factory=list)
+    configs: dict[str, ConfigSummary] = field(default_factory=dict)  # by instance
     backlogs: dict[str, int] = field(default_factory=dict)  # of queues outside the store
 
 
-def _gather(store: Database) -> _Facts:
+def _gather(store: Database, config: Config) -> _Facts:
     try:
         now = overview.clock(store)
         instances = _instances(store, now)
@@ -101,14 +107,18 @@ def _gather(store: Database) -> _Facts:
     facts.pauses, facts.totals = overview.pauses(store), overview.totals(store)
     for sample in overview.recent_samples(store, 2):  # this minute so far, and the whole one before
         facts.rates[sample.rule] = facts.rates.get(sample.rule, 0) + sample.delivered / (60 + facts.now % 60_000 / 1000)
-    facts.counts = counts.by_name(store, staged(""))
+    by_rows = counts.of_all(store)
+    facts.counts, facts.orphans = by_queue(by_rows), orphans(store, config, by_rows)
+    with store.connect() as connection:
+        facts.configs = {each.instance: each.summary for each in registry.all_configs(connection)}
     facts.alerts = overview.latest_alerts(store, 1000, only_open=True)
     return facts
 
 
 def status(context: Context, patterns: Sequence[str] = (), *, ask_brokers: bool = True) -> list[Row]:
     """With `ask_brokers`, a backlog that no running instance reports is asked of the queue's server."""
-    config, facts = context.config, _gather(context.store)
+    config = context.identified()
+    facts = _gather(context.store, config)
     rules = config.select(patterns)
     for rule in config.rules.values():
         told = [worker.backlog for _, worker in facts.live.get(rule.name, ()) if worker.backlog is not None]
@@ -124,10 +134,12 @@ def status(context: Context, patterns: Sequence[str] = (), *, ask_brokers: bool 
         }
         facts.backlogs |= _ask(context, unknown)
     rows = [_rule_row(context, facts, rule) for rule in rules]
-    rows += _instance_rows(facts)
+    rows += _instance_rows(facts, summary_of(config))
     rows += [_queue_row(context, facts, name, queue) for name, queue in queues.items()]
     if not patterns:
         rows += _other_rows(context, facts)
+    names = {rule.name for rule in rules}
+    rows += [row for row in _alert_rows(facts) if not patterns or (row["alert"] == "skipped" and row["name"] in names)]
     return rows
 
 
@@ -229,12 +241,23 @@ def _rule_row(context: Context, facts: _Facts, rule: Rule) -> Row:
     }
 
 
-def _instance_rows(facts: _Facts) -> Iterator[Row]:
+def _config_difference(facts: _Facts, instance: Any, own: ConfigSummary) -> str | None:
+    theirs = facts.configs.get(instance.id)
+    if theirs is None or theirs.digest == own.digest:
+        return None
+    if theirs.file == own.file:
+        return "its config differs: the file has changed since this instance loaded it"
+    return f"its config differs from this one: it runs {theirs.file}"
+
+
+def _instance_rows(facts: _Facts, own: ConfigSummary) -> Iterator[Row]:
     for instance in (instance for instance in facts.instances if instance.listed):
         state, reason = instance.state, instance.reason
         yield {
             **{"kind": "instance", "name": instance.name, "state": state},
-            **{"since": iso(instance.seen_at if reason else instance.started_at), "reason": reason},
+            "since": iso(instance.seen_at if reason else instance.started_at),
+            "reason": reason or _config_difference(facts, instance, own),
+            "config": summary.digest if (summary := facts.configs.get(instance.id)) else None,
             **{"host": instance.host, "pid": instance.pid, "seen_at": iso(instance.seen_at)},
             "rules": sorted(name for name, found in facts.live.items() if any(i.id == instance.id for i, _ in found)),
         }
@@ -269,14 +292,15 @@ def _other_rows(context: Context, facts: _Facts) -> Iterator[Row]:
             "unmatched": unmatched,
             "subscriptions": list(topic.subscriptions),
         }
-    for alert in facts.alerts:
-        yield {
-            "kind": "alert",
-            "name": alert.subject,
-            "alert": alert.kind,
-            "since": iso(alert.raised_at),
-            "reason": alert.text,
-        }
+
+
+def _alert_rows(facts: _Facts) -> Iterator[Row]:
+    """Orphaned rows are found afresh, so that they show also while no instance is there to raise the alert."""
+    raised = {alert.subject: alert.raised_at for alert in facts.alerts if alert.kind == "orphaned"}
+    found = [(a.kind, a.subject, a.text, a.raised_at) for a in facts.alerts if a.kind != "orphaned"]
+    found += [(each.kind, each.subject, each.text, raised.get(each.subject, facts.now)) for each in facts.orphans]
+    for kind, subject, text, since in found:
+        yield {"kind": "alert", "name": subject, "alert": kind, "since": iso(since), "reason": text}
 
 
 def problems(rows: Sequence[Row]) -> list[str]:
@@ -287,7 +311,7 @@ def problems(rows: Sequence[Row]) -> list[str]:
             found.append(f"{row['name']}: {row['state']}: {row['reason']}")
         if row["kind"] in ("queue", "topic") and row["dead"]:
             found.append(f"{row['name']}: {row['dead']:,} dead")
-        if row["kind"] == "alert" and row["alert"] == "overdue":
+        if row["kind"] == "alert" and row["alert"] in ("overdue", "orphaned", "skipped"):
             found.append(row["reason"])
     return found
 

@@ -19,7 +19,7 @@ _SKIPPED = sa.and_(a.c.kind == "skipped", a.c.cleared_at.is_(None))
 
 
 class Condition(NamedTuple):
-    kind: str  # dead, overdue or outage
+    kind: str  # dead, overdue, outage, orphaned or skipped
     subject: str
     text: str
     total: int = 0
@@ -87,11 +87,19 @@ def note_skipped(database: Database, connection: sa.Connection, rule: str, count
     before = connection.execute(sa.select(a.c.id, a.c.total).where(_SKIPPED, a.c.subject == rule)).first()
     total = count + (before.total if before else 0)
     text = f"{rule} skipped {plural(total, 'message') if total else 'messages'}: {reason}"
+    text += f"; `queue-bridge dismiss {rule}` clears this alert"
     values = {"text": rows.storable(text), "total": total, "told_at": None}  # `reconcile` tells the pager
     if before:
         connection.execute(sa.update(a).where(a.c.id == before.id).values(values))
     else:
         connection.execute(sa.insert(a).values(kind="skipped", subject=rule, raised_at=now, **values))
+
+
+def dismiss(connection: sa.Connection, rule: str) -> int | None:
+    """Clears a rule's alert about skipped messages. Returns their number, or None if there was no such alert."""
+    clear = sa.update(a).where(_SKIPPED, a.c.subject == rule).values(cleared_at=now)
+    total: int | None = connection.scalar(clear.returning(a.c.total))
+    return total
 
 
 def _message(status: str, condition: Condition, since: datetime) -> Message:

@@ -140,6 +140,11 @@ def set_paused(connection: sa.Connection, rule: str, by: str | None) -> None:
     connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=values, where=changes))
 
 
+def paused_rules(connection: sa.Connection) -> dict[str, str]:
+    """Who paused each rule that is paused."""
+    return {name: by for name, by in connection.execute(sa.select(r.c.name, r.c.paused_by)) if by}
+
+
 def rules_after_crash(database: Database) -> set[str]:
     """Rules that an instance was running when it died, where none has since stopped in good order."""
     with database.connect(reserved=True) as connection:

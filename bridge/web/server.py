@@ -15,7 +15,7 @@ from bridge import log
 from bridge.config import Config
 from bridge.config.server import parse_listen
 from bridge.contracts import BridgeError, ConfigError, Down
-from bridge.engine.databases import Databases
+from bridge.engine.databases import Databases, outside_urls
 from bridge.web.access import NO_TOKENS
 from bridge.web.app import App
 from bridge.web.protocol import Protocol
@@ -45,6 +45,7 @@ class WebServer:
 
     def __init__(self, config: Config, listen: str | None = None, writing: Databases | None = None) -> None:
         self._databases = Databases(config, create=False), writing or Databases(config)
+        self._own_databases = self._databases[: 1 if writing else 2]  # a daemon releases its own
         self._app = App(Service(config, *self._databases))
         self._store_at = config.store.location()
         self._tls = self._certificate = config.server.tls.context() if config.server.tls else None
@@ -119,9 +120,15 @@ class WebServer:
         self._server.config.timeout_keep_alive = server.timeout  # type: ignore[assignment]
         self._app.service = service
         self._advise(config)
-        retirement = threading.Timer(RETIRE_AFTER, old.posters.close)
+        retirement = threading.Timer(RETIRE_AFTER, self._retire, [old])
         retirement.daemon = True
         retirement.start()
+
+    def _retire(self, old: Service) -> None:
+        old.posters.close()
+        config = self._app.service.config
+        for databases in self._own_databases:
+            databases.release_unused((), outside_urls(config, config.queues.values()))
 
     def __exit__(self, *exception: object) -> None:
         self._server.should_exit = True

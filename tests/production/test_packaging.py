@@ -12,10 +12,10 @@ from tests.site import COMMAND
 
 # A module may import from its own line and those above it.
 LAYERS = [
-    "values",
+    "values body",
     "message",
     "contracts",
-    "background display log secrets settings pool expressions filters",
+    "background display log streams secrets settings pool expressions filters",
     "store",
     "transports",
     "steps tasks",

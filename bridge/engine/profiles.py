@@ -1,0 +1,129 @@
+"""Recognises a rule after its config has been edited, and tells it from a rule of another config. No I/O.
+
+The store keeps a rule's rows under the name that the config gives its source. That name changes when a source that is
+written in place is spelt differently, and two configs may use one name for different things. So each rule gets an id,
+which it inherits from the recorded rule that it agrees with on enough of its traits.
+"""
+
+import hashlib
+import re
+import socket
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal
+
+from bridge import secrets
+from bridge.config import Config, Rule, Topic
+from bridge.config.load import housekeeping_rules
+from bridge.contracts import ConfigError
+from bridge.store.database import sqlite_path
+from bridge.store.registry import ConfigSummary, Profile, Reader
+from bridge.transports.queue import Queue
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def _place(queue: Queue, role: Literal["source", "destination"]) -> str:
+    """Where the queue is, with its variables filled in and without its login."""
+    with suppress(ConfigError):  # a rule that this instance does not run may lack its variables
+        url = queue.url
+        resolved = f"sqlite:///{sqlite_path(url).resolve()}" if url.scheme == "sqlite" else repr(url.address())
+        queue = queue.model_copy(update={"url": secrets.Url(resolved)})
+    return queue.place(role)
+
+
+def _target(config: Config, rule: Rule) -> str:
+    target = rule.target
+    if isinstance(target, Topic):
+        place = f"topic {target.name}"
+    elif isinstance(target, Queue):
+        place = f"store {target.name}" if config.in_store(target) else _place(target, "destination")
+    else:
+        place = str(target)
+        with suppress(ValueError):
+            place = re.sub(r"://.*@", "://", secrets.expand(place, rule.folder), flags=re.S)
+    # "tasks:handle" beside another config file is another function.
+    return _digest(place, rule.handling, str(rule.folder) if rule.runs_code else None)
+
+
+def profile_of(config: Config, rule: Rule) -> Profile:
+    in_store, settings = config.in_store(rule.source), rule.settings
+    if rule.source is None:
+        source, source_name = f"the dead letters of {rule.dead_of}", "dead letters"
+    else:
+        source, source_name = f"store {rule.queue}" if in_store else _place(rule.source, "source"), rule.source.name
+    return Profile(
+        rule=rule.name,
+        queue=rule.queue,
+        in_store=in_store,
+        file=f"{socket.gethostname()}:{config.path}",
+        text=_digest(rule.text),
+        source=source,
+        source_name=source_name,
+        target=_target(config, rule),
+        order=None if settings.mode == "shared" else f"{settings.mode} {settings.group_by or ''}".strip(),
+    )
+
+
+def summary_of(config: Config) -> ConfigSummary:
+    read = {rule.queue for rule in (*config.rules.values(), *housekeeping_rules(config))}
+    unread = {queue.name for queue in config.queues.values() if config.in_store(queue)} - read
+    topics = {
+        topic.name: {name: each.filter.text if each.filter else None for name, each in topic.subscriptions.items()}
+        for topic in config.topics.values()
+    }
+    rules = sorted((name, rule.text) for name, rule in config.rules.items())
+    digest = _digest(rules, sorted(config.queues), sorted(topics.items()))
+    return ConfigSummary(socket.gethostname(), str(config.path), digest, sorted(read), sorted(unread), topics)
+
+
+def _agreement(new: Profile, old: Profile) -> tuple[bool, ...]:
+    """The traits that two rules share, the most telling first."""
+    return (
+        new.source == old.source,
+        new.queue == old.queue,
+        new.rule == old.rule,
+        new.source_name == old.source_name,
+        new.target == old.target,
+    )
+
+
+def is_same_rule(new: Profile, old: Profile) -> bool:
+    source, _, rule, source_name, target = shared = _agreement(new, old)
+    if new.file != old.file:
+        if source:  # any config may have a database queue named IN, but a broker's queue has an address
+            return rule or target or not new.in_store
+        return rule and source_name and target
+    if new.text == old.text:  # one file can serve unrelated flows through its variables
+        return source or target
+    return source or sum(shared) >= 2
+
+
+def rule_ids(profiles: Sequence[Profile], known: Sequence[Reader]) -> dict[str, str]:
+    """The id of each rule of one config. No two get the same, and one that matches no recorded rule gets a new one."""
+    ids: dict[str, str] = {}
+    # Sources that are the same are matched first, which leaves little to compare in a config of thousands of rules.
+    for traits in (("source",), ("queue", "rule"), ("source_name",)):
+        taken = set(ids.values())
+        by_trait = defaultdict(list)
+        for reader in known:
+            if reader.rule_id not in taken:
+                for trait in traits:
+                    by_trait[trait, getattr(reader.profile, trait)].append(reader)
+        candidates = [
+            (_agreement(profile, reader.profile), reader.id, profile.rule, reader.rule_id)
+            for profile in profiles
+            if profile.rule not in ids
+            for trait in traits
+            for reader in by_trait[trait, getattr(profile, trait)]
+            if is_same_rule(profile, reader.profile)
+        ]
+        for *_, rule, rule_id in sorted(candidates, reverse=True):
+            if rule not in ids and rule_id not in taken:
+                ids[rule] = rule_id
+                taken.add(rule_id)
+    return {profile.rule: ids.get(profile.rule) or uuid.uuid4().hex[:16] for profile in profiles}
