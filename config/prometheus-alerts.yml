@@ -31,6 +31,12 @@ groups:
         annotations:
           summary: "The rule {{ $labels.rule }} has left {{ $value }} unreadable messages at its source"
 
+      - alert: BridgeMessagesSkippedOrOrphaned
+        expr: max by (alert, subject) (bridge_alert_open{alert=~"skipped|orphaned"}) == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.subject }} has {{ $labels.alert }} messages; `queue-bridge status` says what to do"
+
       - alert: BridgeDeadLetters
         expr: max by (queue) (bridge_queue_dead) > 0
         for: 5m
