@@ -24,7 +24,7 @@ from bridge.message import Message
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
-_VARIABLE = re.compile(r"(?<!\$)\$\{(?:file:[^}]+|[A-Z_][A-Z0-9_]*)\}")
+_VARIABLE = re.compile(r"(?<!\$)\$\{(?:file:[^}]+|[A-Za-z_]\w*)\}")
 # The ways of shells and Windows to write a variable. Azure's "$Default" and Oracle's "AQ$_X" are not among them.
 _BARE_VARIABLE = re.compile(
     r"(?<![^\s/:@=.,_-])(?:\$[A-Z][A-Z0-9_]+|\$\([A-Z][A-Z0-9_]+\))(?![^\s/:@.,?&-])|^%[A-Z_]{3,}%$"

@@ -1,5 +1,6 @@
 """Filters beside a JMS broker's selectors, and the filters that `check` refuses since they would discard everything."""
 
+import json
 from decimal import Decimal
 from enum import StrEnum
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from bridge import Message, Origin, Reject
 from bridge.expressions import Expression, Template, write_json
 from bridge.filters import Filter
+from bridge.message import to_json
 from tests.test_filters import truth
 
 Tier = StrEnum("Tier", ["gold"])
@@ -176,3 +178,25 @@ def test_no_content_raises_past_its_message(value):
             assert isinstance(run(message), bool | str)
         except Reject as error:
             assert len(str(error)) < 500
+
+
+def test_awkward_bodies_become_dead_letters_and_hold_up_nothing(site):
+    site.configure("""
+        [queues.IN]
+        [queues.OUT]
+        [rules.r]
+        from = "IN"
+        to = "OUT"
+        mode = "keyed"
+        group_by = "body.key"
+        steps = [{ set = { key = "{body.key}" } }, { drop_unless = "key + 1 > 0" }, { map = "{n: ceil(body.key)}" }]
+    """)
+    keys = ["[" * depth + "]" * depth for depth in (600, 900, 5000)] + ["9" * 5000, "1e99999", '"\\ud800"', '"1e99999"']
+    messages = [Message(f'{{"key": {key}}}') for key in (*keys, "1.5")]
+    samples = "".join(json.dumps(to_json(message)) + "\n" for message in messages)
+    tried = site.cli("try", "r", "--jsonl", "-", "--json", stdin=samples, status=1).stdout.splitlines()
+    assert [json.loads(line)["outcome"] for line in tried] == ["dead"] * len(keys) + ["delivered"]
+    site.post("IN", messages)
+    site.drain(status=None)
+    assert [message.json() for message in site.peek("OUT")] == [{"n": 2}]
+    assert len(site.json("dead", "list")) == len(keys)

@@ -20,7 +20,7 @@ from bridge.config.rules import Rules
 from bridge.config.server import Server
 from bridge.config.urls import url_problem
 from bridge.contracts import ConfigError
-from bridge.settings import Settings
+from bridge.settings import Settings, variable_in
 from bridge.tasks.base import Action
 
 TABLES = ("store", "daemon", "connections", "queues", "topics", "defaults", "rules", "alerts", "server")
@@ -123,6 +123,8 @@ def _topic(name: str, table: dict[str, Any], queues: Queues, faults: Faults) -> 
         faults.add(key, "a queue has this name too")
     written = table.get("subscriptions")
     for subscription, own in written.items() if isinstance(written, dict) else ():
+        if variable := variable_in(subscription):
+            faults.add(f"{key}.subscriptions", f"{variable} is not filled in inside a subscription's name")
         clocks = {word: value for word, value in own.items() if word != "filter"} if settings else {}
         declared = queues.found.get(subscription)
         if declared is None:

@@ -61,6 +61,8 @@ def problem_with(name: str, *, is_quoted: bool) -> str | None:
         return "a filter cannot see the body's JSON, and names a parameter without parameters. in front"
     if is_quoted or name == "body" or name in _BEFORE_PARAMETERS:
         return None
+    if re.fullmatch(r"\$[A-Z][A-Z0-9_]+", name):
+        return f'{name} is not filled in inside a filter (write "{name}" for a parameter of that name)'
     known = {word.lower(): word for word in (*_BEFORE_PARAMETERS, "body")}
     # JMS reserves the names that start with JMS, other than JMSX and JMS_, for its own headers.
     if name.lower() in known or re.match(r"JMS[^X_]", name):

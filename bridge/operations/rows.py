@@ -116,6 +116,8 @@ def still_there(database: Database, selection: Selection) -> Selection:
 
 def home_of(context: Context, name: str) -> tuple[Database, list[str]] | None:
     """Where a queue's rows are, unless it is on a broker."""
+    if isinstance(context.config.queues.get(name), SqlQueue):
+        context.identified()  # its URL may name the store in other words
     queue = context.config.queues.get(name)
     if isinstance(topic := context.config.topics.get(name), Topic):
         raise ConfigError(f"{name} is a topic; its messages are in its subscriptions: {', '.join(topic.subscriptions)}")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from bridge import values
 from bridge.config import Config, Rule, Topic
 from bridge.contracts import ConfigError, Reject, Setback, Unavailable
 from bridge.message import Message, Origin, field_to_json, to_json
@@ -49,7 +50,7 @@ def trial(config: Config, pattern: str, samples: Iterable[Message]) -> Iterator[
             if sample.origin is None and rule.source:
                 sample.origin = Origin(rule.source.label, sample.id, rule.source.name)
             try:
-                group = rule.settings.group_by and rule.settings.group_by.value(sample)
+                group = _group(rule, sample)
                 message = apply(sample)
             except Setback as error:
                 outcome = (
@@ -58,6 +59,16 @@ def trial(config: Config, pattern: str, samples: Iterable[Message]) -> Iterator[
                 yield Result(outcome, errors=[str(error)])
             else:
                 yield _route(config, rule, message, group) if message else Result("dropped")
+
+
+def _group(rule: Rule, message: Message) -> Any:
+    """Raises Reject where the rule would make a dead letter, as for a group that is nested too deeply to store."""
+    group = rule.settings.group_by and rule.settings.group_by.value(message)
+    try:
+        values.to_text(group)
+    except (ValueError, RecursionError) as error:
+        raise Reject(f"the group cannot be written as text: {error}") from None
+    return group
 
 
 def _route(config: Config, rule: Rule, message: Message, group: Any) -> Result:

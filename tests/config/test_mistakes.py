@@ -47,6 +47,8 @@ MISTAKES = [
     (step("drop_unless = \"region = '${REGION}'\""), "${REGION} is not filled in"),
     (step("map = \"{region: '${REGION}'}\""), "${REGION} is not filled in"),
     ("[topics.T]\nsubscriptions.S = { filter = \"a = 'x' AND a = 'y'\" }", "S.filter: no message can match"),
+    (step('drop_unless = "region = $REGION"'), "$REGION is not filled in"),
+    ('[topics.T]\nsubscriptions."${HOME}" = {}', "not filled in inside a subscription's name"),
     (step('remove = ["body.password"]'), "only map changes the body"),
     (step('remove = ["x-*"]'), "is no pattern"),
     (step('set = { "parameters.a" = 1 }'), "without parameters. in front"),
