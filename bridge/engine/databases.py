@@ -68,7 +68,7 @@ class Databases:
         key = _key(url)
         with self._lock:
             if key not in self._others:
-                self._others[key] = Database(url, create=self._create)
+                self._others[key] = Database(url, create=self._create, is_store=False)
             return self._others[key]
 
     def in_use(self) -> list[Database]:

@@ -11,7 +11,8 @@ from bridge.engine.databases import source_context
 from bridge.operations.context import Context
 from bridge.operations.status import backlog_of
 from bridge.secrets import Url
-from bridge.store.database import NoStore, sqlite_obstacle
+from bridge.store.database import NoStore
+from bridge.store.sqlite import sqlite_obstacle
 from bridge.transports.database import SqlQueue
 from bridge.transports.queue import Queue
 

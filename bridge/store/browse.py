@@ -11,7 +11,20 @@ from bridge.message import Message
 from bridge.store import counts, rows
 from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
-from bridge.store.schema import among, audit, id_list, in_state, is_ready, just, messages, now, unclaimed, word
+from bridge.store.schema import (
+    among,
+    audit,
+    automatic_id,
+    id_list,
+    in_state,
+    inserted_at,
+    is_ready,
+    just,
+    messages,
+    now,
+    unclaimed,
+    word,
+)
 from bridge.store.verdict import Verdict
 
 m = messages
@@ -58,7 +71,7 @@ class Selection:
 
 def _has(column: Any, text: str) -> sa.ColumnElement[bool]:
     one, most = sa.literal_column("1", sa.Integer), sa.literal_column("200", sa.Integer)
-    start = sa.func.substr(column, one, most) == rows.storable(text)[:200]
+    start = sa.func.substr(column, one, most) == sa.func.substr(rows.storable(text), one, most)
     # Given the bare column, SQLite would put the text in its place in the substr, and so miss the index.
     return sa.and_(start, column.is_not(None), column + word("") == rows.storable(text))
 
@@ -67,8 +80,8 @@ def _named(database: Database, text: str) -> list[sa.ColumnElement[bool]]:
     if row := re.fullmatch(r"row-(\d{1,18})", text):
         return [m.c.id == int(row[1])]
     ways = [_has(m.c.message_id, text), _has(m.c.origin_id, text)]
-    if automatic := re.fullmatch(rf"{database.id[:8]}-(\d{{1,18}})", text):
-        ways.append(sa.and_(m.c.id == int(automatic[1]), m.c.message_id.is_(None)))
+    if automatic := re.fullmatch(rf"{database.id[:8]}-(\d{{1,18}})(-\d+)?", text):
+        ways.append(sa.and_(m.c.id == int(automatic[1]), automatic_id() == text))
     return ways
 
 
@@ -273,9 +286,10 @@ def replay(
 ) -> list[str]:
     """Dead letters become ready, with their attempts and clocks reset. `waits` are milliseconds, one for each."""
     values: dict[str, Any] = {"state": "ready", "attempts": 0, "crashes": 0, "created_at": now}
+    values["inserted_at"] = inserted_at()
     if edit:
         # Other content is another message, to the destination's receipts and to a service's idempotency keys.
-        values |= dict(zip(rows.COLUMNS[:8], rows.encode("", edit), strict=False), fingerprint=None)
+        values |= dict(zip(rows.COLUMNS[:9], rows.encode("", edit), strict=False), fingerprint=None)
     update = sa.update(m).where(_free("dead", ids)).values(values).returning(m.c.id, m.c.queue)
     won = {row.id: row.queue for row in connection.execute(update)}
     if waits and won:

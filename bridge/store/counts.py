@@ -75,14 +75,14 @@ def queues(connection: sa.Connection) -> list[str]:
     return sorted({name for state in ("live", "dead") for name in connection.scalars(_names(state))})
 
 
-def _count(connection: sa.Connection, queue: str, exact: bool) -> Counts:
+def _count(connection: sa.Connection, queue: str, exact: bool, has_census: bool = True) -> Counts:
     totals: dict[str, int] = {}
     counted_at = None
     for state in _STATES:
         arguments = {"lane": queue, "kind": state, "most": EXACT_UP_TO}
         total = connection.scalar(_ALL[state] if exact else _UP_TO[state], arguments) or 0
         if total == EXACT_UP_TO and not exact:
-            taken = connection.execute(_CENSUS, arguments).first()
+            taken = connection.execute(_CENSUS, arguments).first() if has_census else None
             total, counted_at = taken or (connection.scalar(_ALL[state], arguments) or 0, counted_at)
         totals[state] = total
     *live, dead = connection.execute(_AGES, {"lane": queue}).one()
@@ -93,22 +93,13 @@ def _count(connection: sa.Connection, queue: str, exact: bool) -> Counts:
 
 def of_queue(database: Database, queue: str) -> Counts:
     with database.connect() as connection:
-        return _count(connection, queue, exact=False)
+        return _count(connection, queue, exact=False, has_census=database.is_store)
 
 
 def of_all(database: Database, *, exact: bool = False) -> dict[str, Counts]:
     """Leaves out the queues that have no rows."""
     with database.connect() as connection:
         return {queue: _count(connection, queue, exact) for queue in queues(connection)}
-
-
-def by_name(database: Database, suffix: str, *, exact: bool = False) -> dict[str, Counts]:
-    """As `of_all`, but the rows of a queue named with `suffix` count for the queue without it."""
-    found: dict[str, Counts] = {}
-    for queue, counted in of_all(database, exact=exact).items():
-        name = queue.removesuffix(suffix)
-        found[name] = found.get(name, Counts()) + counted
-    return found
 
 
 def live_up_to(database: Database, queue: str, most: int) -> int:

@@ -1,48 +1,25 @@
 """Connections and transactions, with the differences between SQLite and PostgreSQL kept out of the callers."""
 
-import os
-import sqlite3
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
-from operator import methodcaller
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from bridge.contracts import BridgeError, ConfigError, Down, Reject
+from bridge import log
+from bridge.contracts import Down, Reject
 from bridge.secrets import Url, redact
-from bridge.store import schema
+from bridge.store import blame, schema, sqlite, upgrade
 from bridge.store.signals import Signals
+from bridge.store.sqlite import sqlite_obstacle, sqlite_path
+from bridge.store.upgrade import NoStore
 
-PATIENCE = 20  # seconds that a statement may wait for a lock or an answer
+__all__ = ["PATIENCE", "Database", "NoStore", "create_engine", "driver_of", "sqlite_path"]
 
-
-class NoStore(BridgeError):
-    """Nothing has been stored here yet."""
-
-
-def sqlite_path(url: Url) -> Path:
-    path = url.reveal().partition(":///")[2]
-    if not path or path == ":memory:":
-        raise ConfigError(f"{url.key}: write sqlite:///relative.db or sqlite:////absolute.db")
-    return url.folder / path
-
-
-def sqlite_obstacle(url: Url) -> str | None:
-    """Why the file cannot be written, if its place shows that. SQLite says only "unable to open" or "readonly"."""
-    path = sqlite_path(url)
-    if os.path.isdir(path):
-        return f"{path} is a folder; name a file in it"
-    if not os.path.isdir(path.parent):
-        return f"the folder {path.parent} does not exist, or this user may not enter it"
-    for kind, place in (("folder", path.parent), ("file", path)):  # the journal goes beside the file
-        if os.path.exists(place) and not os.access(place, os.W_OK):
-            return f"the {kind} {place} is read-only for this user"
-    return None
+PATIENCE = 20  # seconds that a statement may wait for a lock, or for the next bytes of an answer
 
 
 def create_engine(url: Url, **options: Any) -> sa.Engine:
@@ -53,29 +30,31 @@ def create_engine(url: Url, **options: Any) -> sa.Engine:
         return sa.create_engine(location, connect_args={"timeout": PATIENCE}, **options)
     from bridge.store import postgres
 
-    options.setdefault("creator", lambda: postgres.connect(url, PATIENCE))
-    return sa.create_engine("postgresql+psycopg://", pool_pre_ping=True, use_native_hstore=False, **options)
+    options = {"creator": lambda: postgres.connect(url, PATIENCE), "pool_pre_ping": True, **options}
+    return sa.create_engine("postgresql+psycopg://", use_native_hstore=False, **options)
 
 
-def _set_up_sqlite(connection: sqlite3.Connection, record: Any) -> None:
-    connection.execute("PRAGMA synchronous = FULL")
-    # A producer can store any bytes as text, and one such row must not fail every claim.
-    connection.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
+def driver_of(connection: sa.Connection) -> Any:
+    return connection.connection.driver_connection
 
 
 class Database:
     """A database with our tables. Making one does no I/O; the first use checks the schema.
 
-    With `create`, that sets the schema up or upgrades it; without, a missing one raises NoStore.
+    With `create`, that sets the schema up or upgrades it; without, a missing one raises NoStore. A database that is
+    not the store (`is_store`) gets only the tables that queues need. The check is made again whenever the file or the
+    tables turn out to have been replaced.
     """
 
-    def __init__(self, url: Url, *, create: bool = True) -> None:
+    def __init__(self, url: Url, *, create: bool = True, is_store: bool = True) -> None:
         self.url = url
         self.create = create
+        self.is_store = is_store
         self.is_sqlite = url.scheme == "sqlite"
-        self.session = f"queue-bridge {uuid.uuid4().hex[:12]}"  # how the server names our connections
+        self.session = f"queue-bridge/{uuid.uuid4().hex[:12]}"  # how the server names our connections
         self.signals = Signals()
         self._id: str | None = None
+        self._checked: int | None = None  # what `identify` gave when the schema was last checked
         self._preparing = threading.Lock()
         # SQLite makes waiting writers sleep and poll; in one process they can queue instead.
         self._writing: AbstractContextManager[Any] = threading.Lock() if self.is_sqlite else nullcontext()
@@ -88,59 +67,110 @@ class Database:
     def _reserved(self) -> sa.Engine:
         return self._engine(pool_size=1, max_overflow=2)
 
+    @cached_property
+    def file(self) -> sqlite.File:
+        """For SQLite only."""
+        sqlite.check_library(self.url)
+        return sqlite.File(self.url, PATIENCE)
+
     def _engine(self, **pool: Any) -> sa.Engine:
+        pool |= {"creator": self.new_connection, "pool_pre_ping": False, "pool_reset_on_return": None}
+        engine = create_engine(self.url, isolation_level="AUTOCOMMIT", **pool)
+        sa.event.listen(engine, "checkout", self._on_checkout)
+        return engine
+
+    def new_connection(self) -> Any:
+        """One of the driver's own, outside the pools."""
         if not self.is_sqlite:
             from bridge.store import postgres
 
-            pool["creator"] = lambda: postgres.connect_to_store(self.url, PATIENCE, self.session)
-        engine = create_engine(self.url, isolation_level="AUTOCOMMIT", pool_reset_on_return=None, **pool)
-        if self.is_sqlite:
-            sa.event.listen(engine, "connect", _set_up_sqlite)
-        return engine
+            return postgres.connect_to_store(self.url, PATIENCE, self.session)
+        may_create = self.create and self._id is None
+        if self.file.inode() is None and not may_create:
+            raise self._gone() if self.create else NoStore(f"{self.url.key}: {self.file.path} does not exist yet")
+        return self.file.connect(create=may_create)
+
+    def _on_checkout(self, driver: Any, record: Any, proxy: Any) -> None:
+        try:
+            record.info["tables"] = self.identify(driver)
+        except Exception as error:  # the pool then opens a new connection, which meets any lasting fault itself
+            raise sa.exc.DisconnectionError(str(error)) from error
+
+    def identify(self, driver: Any) -> int | None:
+        """A number for the file or the tables that a connection reaches. Raises if it must not be used any more."""
+        if not self.is_sqlite:
+            from bridge.store import postgres
+
+            return postgres.tables_of(driver)
+        if not self.file.is_current(driver):
+            self.check_again()
+            raise Down(f"{self.url.key}: {self.file.path} was replaced")
+        return int(driver.inode)
 
     @property
     def id(self) -> str:
         """Tells this database from every other, wherever it moves."""
-        return self._id or self.prepare()
+        return self.prepare()
 
     def prepare(self) -> str:
-        with self._preparing, self.errors():
-            if self._id is None:
-                if self.is_sqlite and not self.create and not sqlite_path(self.url).exists():
-                    raise NoStore(f"{self.url.key}: {sqlite_path(self.url)} does not exist yet")
-                with self.engine.connect() as connection:
-                    self._check_schema(connection)
-                    self._id = str(connection.scalar(sa.select(schema.store.c.id)))
-            return self._id
+        if self._id is None:
+            with self.connect():
+                pass
+        assert self._id
+        return self._id
+
+    def check_again(self) -> None:
+        """For when the content may have been replaced: the next use checks the schema and reads the id."""
+        self._checked = None
 
     def _check_schema(self, connection: sa.Connection) -> None:
-        found = schema.version_of(connection)
-        if found == schema.VERSION:
-            return
-        if found and found > schema.VERSION:
-            raise ConfigError(
-                f"{self.url.key}: the store has schema {found}, newer than this program's {schema.VERSION}: "
-                "upgrade queue-bridge"
-            )
-        if not self.create:
-            if found:
-                raise BridgeError(f"{self.url.key}: the store has schema {found}: run `queue-bridge schema upgrade`")
-            raise NoStore(f"{self.url.key}: {self.url} has no queue-bridge tables yet")
-        from bridge.store import migrations
-
+        found = upgrade.look(connection, self.url)
+        is_ready = found.serve(store=self.is_store)
+        if not is_ready and not self.create:
+            raise upgrade.lack(found, self.url)
+        is_whole = bool(found.version) and self.identify(driver_of(connection)) is not None
+        if not is_whole and (found.version or self._id):
+            raise self._gone()
+        if self.is_sqlite and self.create:
+            sqlite.use_wal(driver_of(connection), PATIENCE)
+        if not is_ready:
+            self._upgrade(connection, found.version)
+        self._id = str(connection.execute(sa.select(schema.store.c.id)).scalar_one())
         if self.is_sqlite:
-            migrations.use_wal(connection, PATIENCE)
+            self.file.remember_wal(driver_of(connection))
+        self._checked = self.identify(driver_of(connection))
+
+    def _upgrade(self, connection: sa.Connection, since: str | None) -> None:
         with self._begin(connection):
             self.lock(connection, "schema")
-            migrations.upgrade(connection)
+            made = upgrade.apply(connection, self.url, store=self.is_store)
+        if since and since != schema.VERSION:
+            log.info("schema upgraded", database=self.url.key, before=since, after=schema.VERSION)
+        if made and (since or not self.is_store):  # the tables of a new store surprise nobody
+            log.info("tables created", database=self.url.key, tables=", ".join(made))
+
+    def _gone(self) -> Down:
+        """Making the tables again could wreck a restore that is under way, and would hide the loss."""
+        return Down(
+            f"{self.url.key}: {self._place()}: the queue-bridge tables are gone, or are still being restored; "
+            "to start with empty ones, run `queue-bridge schema upgrade`"
+        )
+
+    def _place(self) -> object:
+        return sqlite_path(self.url) if self.is_sqlite else self.url.address()
 
     @contextmanager
     def connect(self, *, reserved: bool = False) -> Iterator[sa.Connection]:
         """For reading. A `reserved` connection never queues behind the rules' work."""
-        if self._id is None:
-            self.prepare()
         with self.errors(), (self._reserved if reserved else self.engine).connect() as connection:
+            if not self._is_checked(connection):
+                with self._preparing:
+                    if not self._is_checked(connection):
+                        self._check_schema(connection)
             yield connection
+
+    def _is_checked(self, connection: sa.Connection) -> bool:
+        return self._checked is not None and self._checked == connection.info["tables"]
 
     @contextmanager
     def write(self, *, reserved: bool = False) -> Iterator[sa.Connection]:
@@ -155,9 +185,13 @@ class Database:
 
     @contextmanager
     def _begin(self, connection: sa.Connection) -> Iterator[None]:
-        # A SQLite transaction that reads first and writes later fails at once if another writer came between.
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
         try:
+            if self.is_sqlite:
+                # A transaction that reads first and writes later fails at once if another writer came between.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                driver = driver_of(connection)
+                driver.run(driver.begin)
             yield
             connection.exec_driver_sql("COMMIT")
         except BaseException:
@@ -176,7 +210,7 @@ class Database:
         self, connection: sa.Connection, table: sa.TableClause, names: Sequence[str], rows: Sequence[Any]
     ) -> None:
         """Many tuples at once, past SQLAlchemy's work for each value."""
-        driver: Any = connection.connection.driver_connection
+        driver = driver_of(connection)
         if not self.is_sqlite:
             from bridge.store import postgres
 
@@ -206,21 +240,23 @@ class Database:
                 raise
             state = getattr(cause, "sqlstate", None) or ""
             text = redact(" ".join(str(cause).partition("\n")[0].split()) or type(cause).__name__)
-            sqlite_refused = isinstance(cause, sqlite3.IntegrityError | sqlite3.DataError)
-            if sqlite_refused or state.startswith(("22", "23", "54", "P0")):
+            if blame.is_refusal(cause):
                 raise Reject(f"{self.url.key}: the database refused it: {text}") from error
             cannot_open = getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY"))
             if cannot_open and (obstacle := sqlite_obstacle(self.url)):
                 raise Down(f"{self.url.key}: {obstacle}") from error
-            where = sqlite_path(self.url) if self.is_sqlite else self.url.address()
+            if state in ("42P01", "42703") or text.startswith("no such "):  # a table or a column
+                self.check_again()
             if state == "42501" and self._id is None:
                 text += "; a DBA can run the SQL from `queue-bridge schema print`, and grant its tables to this role"
-            raise Down(f"{self.url.key}: {where}: {text}") from error
+            raise Down(f"{self.url.key}: {self._place()}: {text}") from error
 
     def close(self) -> None:
         for name in ("engine", "_reserved"):
             if engine := self.__dict__.get(name):
                 engine.dispose()
+        if file := self.__dict__.get("file"):
+            file.close()
 
 
 _LOCK = sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtextextended(sa.bindparam("name", type_=sa.Text), 0)))

@@ -6,25 +6,31 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
+from bridge import log
 from bridge.contracts import BridgeError, Unavailable
-from bridge.store import claims
+from bridge.store import claims, upgrade
 from bridge.store.database import Database
+from bridge.store.processes import has_died, this_machine
+from bridge.store.rows import storable
 from bridge.store.schema import instances, messages, now, rules
 from bridge.store.watch import Watcher
+
+__all__ = ["LEASE", "Lease", "has_died"]
 
 i, m = instances, messages
 LEASE = 6.0
 _LIVE = sa.select(i.c.id).where(i.c.ended.is_(None))
+_THIS = i.c.id == sa.bindparam("token")
+# A lease whose last renewal is missing has been restored from a backup, and so have the claims under it.
 _RENEW = (
     sa.update(i)
-    .where(i.c.id == sa.bindparam("token"), i.c.ended.is_(None))
+    .where(_THIS, i.c.ended.is_(None), i.c.seen_at >= sa.bindparam("last", type_=sa.BigInteger))
     .values(seen_at=now, lease_until=now + sa.bindparam("millis", type_=sa.BigInteger))
+    .returning(i.c.seen_at)
 )
 _OTHERS = sa.select(i.c.id, i.c.machine, i.c.pid, i.c.session, (i.c.lease_until < now).label("late")).where(
     i.c.ended.is_(None), i.c.id != sa.bindparam("token")
@@ -33,25 +39,6 @@ _CUT_OFF = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
     "WHERE application_name = :session AND usename = current_user AND xact_start IS NOT NULL"
 )
-
-
-@cache
-def this_machine() -> str | None:
-    """Names the space in which our process id means something."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    return None
-
-
-def has_died(machine: str | None, pid: int) -> bool:
-    """True if the process ran here and is gone, so that nobody need wait for its lease to run out."""
-    if machine is None or machine != this_machine():
-        return False
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
 
 
 class Lease:
@@ -68,6 +55,8 @@ class Lease:
         self._stopped = threading.Event()
         self._steady_since = 0.0
         self._renewed_at: float | None = None
+        self._seen_at = 0  # the database's time of the last renewal
+        self._taken: set[str] = set()  # every token that this object has tried to register
         self._next_rescue = 0.0
         self._abandoned: set[tuple[str, bool]] = set()  # queues, and whether it is their dead letters
         self._tidying = threading.Lock()
@@ -109,6 +98,7 @@ class Lease:
         if self.token:
             with suppress(BridgeError):
                 self._end([self.token], "stopped")
+        self._watcher.join()
 
     def _run(self) -> None:
         while True:
@@ -118,40 +108,68 @@ class Lease:
                 self._release_abandoned()
             except BridgeError as error:
                 self.fault = str(error)
-            self.tried.set()
+            except BaseException as error:  # it ends the thread, so nobody may wait for a lease or rely on one
+                self.token, self.fault = None, f"{self.database.url.key}: the lease is no longer renewed: {error!r}"
+                raise
+            finally:
+                self.tried.set()
             if self._stopped.wait(self.seconds / 6):
                 return
 
     def _renew(self) -> None:
-        lost, token = False, self.token
-        with self.database.write(reserved=True) as connection:
-            arguments = {"token": token, "millis": int(self.seconds * 1000)}
-            if token is None or not connection.execute(_RENEW, arguments).rowcount:
-                lost, self.token, token = token is not None, None, uuid.uuid4().hex[:12]
-                connection.execute(self._registration(token))
+        token = self.token
+        is_new = token is None or not self._extend(token)
+        if token is None or is_new:
+            token = self._register()
+        with self.database.connect(reserved=True) as connection:
             others = connection.execute(_OTHERS, {"token": token}).all()
         clock = time.monotonic()
         if self._renewed_at and clock - self._renewed_at > self.seconds / 2:
             self._steady_since = clock  # the database may have been away for everyone: give them time to return
         self._renewed_at = clock
         steady = not self._steady_since or clock - self._steady_since > self.seconds
+        former = [other.id for other in others if other.id in self._taken]
+        others = [other for other in others if other.id not in self._taken]
         gone = [other for other in others if (other.late and steady) or has_died(other.machine, other.pid)]
         try:
-            if gone or clock > self._next_rescue:
+            if former:
+                self._end(former, "stopped")
+            if gone or is_new or clock > self._next_rescue:
                 self._cut_off(gone)
                 self._end([other.id for other in gone], "lost")
                 self._next_rescue = clock + 60
         finally:
             self.token = token
-            if lost:
+            if is_new:
                 for reader in self.database.signals.readers():
                     reader.wake()
+
+    def _extend(self, token: str) -> bool:
+        """False if the lease is lost: another instance has ended it, or the database has gone back in time."""
+        with self.database.write(reserved=True) as connection:
+            arguments = {"token": token, "millis": int(self.seconds * 1000), "last": self._seen_at}
+            if renewed := connection.scalars(_RENEW, arguments).all():
+                self._seen_at = renewed[0]
+                return True
+            self.token = None
+            self.database.check_again()
+            if not connection.scalar(sa.select(i.c.ended).where(_THIS), {"token": token}):
+                log.warning("the database was restored or replaced", database=self.database.url.key)
+                self._steady_since = time.monotonic()  # the other leases in a backup are late, but may be alive
+        return False
+
+    def _register(self) -> str:
+        token = uuid.uuid4().hex[:12]
+        self._taken.add(token)
+        with self.database.write(reserved=True) as connection:
+            [self._seen_at] = connection.scalars(self._registration(token).returning(i.c.seen_at)).all()
+        return token
 
     def _registration(self, token: str) -> sa.Insert:
         return sa.insert(i).values(
             id=token,
-            name=self.name,
-            host=socket.gethostname(),
+            name=storable(self.name),
+            host=storable(socket.gethostname()),
             machine=this_machine(),
             pid=os.getpid(),
             session=self.database.session,
@@ -172,7 +190,8 @@ class Lease:
         with self.database.transaction(reserved=True) as connection:
             self.database.lock(connection, "leases")
             connection.execute(sa.update(i).where(i.c.id.in_(tokens), i.c.ended.is_(None)).values(ended=how))
-            connection.execute(sa.update(rules).where(rules.c.holder.not_in(_LIVE)).values(holder=None))
+            if self.database.is_store or upgrade.has_store(connection):  # it may be another config's store
+                connection.execute(sa.update(rules).where(rules.c.holder.not_in(_LIVE)).values(holder=None))
             stopped = m.c.claim.in_(sa.select(i.c.id).where(i.c.ended == "stopped"))
             crashes = m.c.crashes + sa.case((stopped | (m.c.state == "dead"), 0), else_=1)
             orphans = sa.update(m).where(m.c.claim.is_not(None), m.c.claim.not_in(_LIVE))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,9 +13,9 @@ import sqlalchemy as sa
 from bridge import values
 from bridge.contracts import Reject
 from bridge.message import Message, field_from_json, field_to_json
-from bridge.store.schema import messages
+from bridge.store.schema import automatic_id, messages
 
-CONTENT = (
+_FIELDS = (
     "body",
     "parameters",
     "properties",
@@ -23,7 +24,9 @@ CONTENT = (
     "content_type",
     "group_key",
 )
-COLUMNS = *CONTENT, "origin_id", "order_key", "queue"  # what `encode` gives
+CONTENT = *_FIELDS, "automatic_id"  # what `content` gives
+COLUMNS = *_FIELDS, "origin_id", "ordering_key", "queue"  # what `encode` gives
+MAX_DEPTH = 200  # levels of nesting; code that walks a value needs several frames of the stack for each
 MAX_KEY = 200  # characters; an index entry has a size limit
 
 _encode = msgspec.json.Encoder().encode
@@ -31,12 +34,14 @@ _decode = msgspec.json.Decoder(Message).decode
 _replace = msgspec.structs.replace
 _TEXT = frozenset({str})
 _BLANK = Message()
+_UNFIT = (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, msgspec.MsgspecError)
 _NO_TABLE: dict[str, Any] = {}
 
 
-def content(table: sa.FromClause = messages) -> list[sa.ColumnElement[Any]]:
+def content() -> list[sa.ColumnElement[Any]]:
     """The columns for `decode`. In SQLite, a producer may have put text where bytes belong, or the reverse."""
-    return [sa.type_coerce(table.c[name], sa.types.NullType()) for name in CONTENT]
+    fields = [sa.type_coerce(messages.c[name], sa.types.NullType()) for name in _FIELDS]
+    return [*fields, automatic_id().label("automatic_id")]
 
 
 def storable(text: str) -> str:
@@ -92,22 +97,61 @@ def encode(queue: str, message: Message, order: str | None = None) -> tuple[Any,
     return m.body, parameters, _encode(form).decode(), *shown, origin_id and storable(origin_id), order, queue
 
 
+def encode_failed(queue: str, message: Message) -> tuple[Any, ...]:
+    """As `encode`, for a message that must be kept whatever it holds. A field with no stored form is kept as text."""
+    with suppress(*_UNFIT):
+        return encode(queue, message)
+    kept, texts = Message(message.body), {}
+    for name, value in msgspec.structs.asdict(message).items():
+        try:
+            encode(queue, Message(**{name: value}))
+            setattr(kept, name, value)
+        except _UNFIT:
+            texts[f"unreadable_{name}"] = _as_text(value)
+    return encode(queue, _replace(kept, parameters=kept.parameters | texts))
+
+
+def _as_text(value: Any) -> str:
+    """As `repr`, but for any depth."""
+    pieces, left = [], [(False, value)]
+    while left:
+        is_mark, item = left.pop()
+        if isinstance(item, dict):
+            pieces.append("{")
+            left.append((True, "}"))
+            for name, inner in reversed(item.items()):
+                left += [(True, ", "), (False, inner), (True, ": "), (False, name)]
+        elif isinstance(item, list | tuple):
+            pieces.append("[")
+            left.append((True, "]"))
+            for inner in reversed(item):
+                left += [(True, ", "), (False, inner)]
+        else:
+            pieces.append(item if is_mark else repr(item))
+    return "".join(pieces)
+
+
 def decode(row: Sequence[Any]) -> tuple[Message, Reject | None]:
     """The message, or as much of it as can be read together with the reason."""
-    body, parameters, properties, message_id, correlation_id, content_type, group = row[:7]
+    body, parameters, properties, message_id, correlation_id, content_type, group, automatic = row[:8]
     error = None
     message = Message()
     column, text = "properties", properties
     try:
         if properties:
             message = _decode(properties) if '"$' not in properties else _decode_tagged(properties)
+            if message.extras or message.parameters:
+                _check_depth([message.extras, message.parameters], properties)
         column, text = "parameters", parameters
         if parameters and parameters != "{}":
             table = values.loads(parameters)
             if type(table) is not dict or not _TEXT.issuperset(map(type, table)):
                 raise ValueError("expected a JSON object")
+            _check_depth(table, parameters)
             message.parameters = table
-    except (ValueError, TypeError, AttributeError, msgspec.MsgspecError) as cause:
+    except _UNFIT as cause:
+        if column == "properties":
+            message = Message()
         error = Reject(f"the row's {column} cannot be read: {cause}")
         message.parameters = {f"unreadable_{column}": text}
     if type(body) is bytes or body is None:
@@ -116,6 +160,8 @@ def decode(row: Sequence[Any]) -> tuple[Message, Reject | None]:
         message.body, message.is_text = str(body).encode(errors="surrogateescape"), True
     if message_id is not None and message.id is None:
         message.id = _text(message_id)
+    if message.id is None and message.origin is None:
+        message.id = automatic
     if correlation_id is not None and message.correlation_id is None:
         message.correlation_id = _text(correlation_id)
     if content_type is not None and message.content_type is None:
@@ -123,6 +169,19 @@ def decode(row: Sequence[Any]) -> tuple[Message, Reject | None]:
     if group is not None and message.group is None:
         message.group = _text(group)
     return message, error
+
+
+def _check_depth(value: Any, text: str | bytes) -> None:
+    """`text` is the JSON that the value came from. Most are too short, or have too few brackets, to need the walk."""
+    if len(text) < 2 * MAX_DEPTH or (isinstance(text, str) and text.count("[") + text.count("{") < MAX_DEPTH):
+        return
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inside = (outer.values() if type(outer) is dict else outer for outer in level)
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
+        if not level:
+            return
+    raise ValueError(f"JSON is nested more than {MAX_DEPTH} levels deep")
 
 
 def _text(value: str | bytes) -> str:

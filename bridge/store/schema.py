@@ -13,13 +13,15 @@ from sqlalchemy.sql.functions import FunctionElement
 VERSION = "0004"
 VERSION_TABLE = "bridge_version"
 CHANNEL = "bridge_messages"
+# The tables that every database gets. Only a store gets the others.
+QUEUE_TABLES = (VERSION_TABLE, "bridge_store", "bridge_messages", "bridge_receipts", "bridge_instances")
 
 
 def _table(table: str, /, **columns: Any) -> sa.TableClause:
     return sa.table(f"bridge_{table}", *(sa.column(name, kind) for name, kind in columns.items()))
 
 
-store = _table("store", id=Text)
+store = _table("store", id=Text, timed_ids_from=BigInteger)
 messages = _table(
     "messages",
     id=BigInteger,
@@ -33,8 +35,9 @@ messages = _table(
     due_at=BigInteger,  # set only while the row waits for its time
     properties=Text,  # the message's other fields, in its JSON form
     origin_id=Text,  # for searches
-    order_key=Text,  # stands in for group_key in ordered claims
-    created_at=BigInteger,
+    ordering_key=Text,  # stands in for group_key in ordered claims
+    created_at=BigInteger,  # starts again when the row is replayed, or when its `due_at` comes
+    inserted_at=BigInteger,  # the first `created_at`, once that has changed
     state=Text,  # ready, retry or dead
     claim=Text,  # the instance that works on it
     crashes=Integer,  # tries in a row that ended with the death of a process
@@ -194,8 +197,20 @@ def in_state(state: str, table: sa.FromClause = messages) -> sa.ColumnElement[bo
     return sa.and_(table.c.state != word("ready"), table.c.state == word(state))
 
 
+def inserted_at() -> sa.ColumnElement[int]:
+    return sa.func.coalesce(messages.c.inserted_at, messages.c.created_at)
+
+
+def automatic_id() -> sa.ColumnElement[str]:
+    """The id of a message that has none. It holds the row's time, since a restored database uses row numbers again."""
+    database = sa.literal_column(f"(SELECT substr(id, 1, 8) FROM {store.name})", Text)
+    is_timed = inserted_at() >= sa.literal_column(f"(SELECT timed_ids_from FROM {store.name})")
+    time = sa.case((is_timed, word("-") + sa.cast(inserted_at(), Text)), else_=word(""))
+    return sa.case((messages.c.message_id.is_(None), database + word("-") + sa.cast(messages.c.id, Text) + time))
+
+
 def order_of(table: sa.FromClause = messages) -> sa.ColumnElement[str]:
-    return sa.func.coalesce(table.c.order_key, table.c.group_key, word(""))
+    return sa.func.coalesce(table.c.ordering_key, table.c.group_key, word(""))
 
 
 class in_queue(FunctionElement[bool]):

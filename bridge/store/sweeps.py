@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.store import progress
-from bridge.store.database import Database
+from bridge.store.database import Database, driver_of
 from bridge.store.enqueue import FAILED
 from bridge.store.schema import (
     alerts,
@@ -97,7 +97,7 @@ def vacuum(database: Database) -> None:
     if not database.is_sqlite:
         with database.connect() as connection:
             if connection.scalar(_OWNED):  # any other role would only leave warnings in the server's log
-                connection.exec_driver_sql("VACUUM (SKIP_LOCKED) bridge_messages")
+                driver_of(connection).run("VACUUM (SKIP_LOCKED) bridge_messages")
 
 
 def prune_receipts(database: Database) -> None:

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from bridge.secrets import redact
 from bridge.store.rows import cause_of, storable
 
 MAX_CRASHES = 3  # the first, and two more tries alone
 MAX_ERROR = 2000
 MAX_DETAIL = 20_000
+MAX_WAIT = 100 * 365 * 86400.0  # seconds; a task or a server may ask for a wait that no column holds
 MAX_HISTORY = 50  # the first try and the latest ones
+
+_decode_history = msgspec.json.Decoder(list[dict[str, str | int]]).decode
 
 
 @dataclass(slots=True)
@@ -31,8 +36,8 @@ class Verdict:
         del tries[1 : max(1, len(tries) - MAX_HISTORY + 1)]
         return {
             "state": "dead" if self.wait is None else "retry",
-            "wait": round(self.wait * 1000) if self.wait else None,
-            "rule": self.rule,
+            "wait": round(min(self.wait, MAX_WAIT) * 1000) if self.wait and self.wait > 0 else None,
+            "rule": self.rule and storable(self.rule),
             "error": error,
             "cause": cause_of(error),
             "detail": self.detail and storable(redact(self.detail))[-MAX_DETAIL:],
@@ -44,5 +49,9 @@ class Verdict:
 
 
 def read_history(history: str | None) -> list[dict[str, Any]]:
-    tries: list[dict[str, Any]] = json.loads(history) if history else []
-    return tries
+    """Empty if the column holds anything but our own record, as it may after an edit by hand."""
+    try:
+        tries = _decode_history(history) if history else []
+    except (ValueError, RecursionError):
+        return []
+    return [each for each in tries if each.keys() >= {"attempt", "at", "kind", "error"}]

@@ -1,24 +1,25 @@
 """One thread for each database that wakes readers: on a notice, at a row's due time, and by polling."""
 
-import os
 import select
-import sqlite3
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
 
 from bridge.contracts import BridgeError
-from bridge.store.database import PATIENCE, Database, sqlite_path
-from bridge.store.schema import CHANNEL, in_state, is_ready, messages, now, one_of, word
+from bridge.store.database import Database
+from bridge.store.schema import CHANNEL, in_state, inserted_at, is_ready, messages, now, one_of, word
 
 m = messages
-SQLITE_POLL = 0.1  # seconds between looks at the file's change counter
+POLL = 0.1  # seconds between looks at whether anything has been committed, where no notices come
+CHECK_CONNECTION = 2.0  # seconds between checks that the connection still leads to the server that takes the writes
 PROMOTE_AT_ONCE = 5000
+Wait = Callable[[float], None]  # returns after that many seconds, or sooner if there may be news
 
 
 class Watcher:
@@ -26,72 +27,99 @@ class Watcher:
         self.database = database
         self._stopped = threading.Event()
         self._next_look = 0.0
-        self._bell, self._ring = os.pipe()
-        os.set_blocking(self._ring, False)
+        self._bell, self._ringer = socket.socketpair()
+        self._ringer.setblocking(False)
+        self._ringing = threading.Lock()
         database.signals.on_due = self.look_in
-        threading.Thread(target=self._run, name="watcher", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="watcher", daemon=True)
+        self._thread.start()
 
     def look_in(self, seconds: float) -> None:
         if time.monotonic() + seconds < self._next_look:
             self._next_look = time.monotonic() + seconds
-            os.write(self._ring, b".")
+            self._ring()
+
+    def _ring(self) -> None:
+        with self._ringing, suppress(OSError):  # it is ringing already, or the thread has ended
+            self._ringer.send(b".")
 
     def stop(self) -> None:
         self._stopped.set()
-        self.look_in(0)
+        self._ring()
+
+    def join(self) -> None:
+        """Returns when the thread has ended, and has closed its connection and its sockets."""
+        self._thread.join()
 
     def _run(self) -> None:
-        while not self._stopped.is_set():
-            try:
-                self.database.prepare()
-                with self.database.errors(), self._changes() if self.database.is_sqlite else self._notices() as wait:
-                    while not self._stopped.is_set():
-                        if time.monotonic() >= self._next_look:
-                            self._look()
-                        wait(max(0, self._next_look - time.monotonic()))
-            except BridgeError:
-                # The readers meet the same fault and report it.
-                for reader in self.database.signals.readers():
-                    reader.wake()
-                self._stopped.wait(1)
+        try:
+            while not self._stopped.is_set():
+                try:
+                    self._watch()
+                except BridgeError:
+                    # The readers meet the same fault and report it.
+                    for reader in self.database.signals.readers():
+                        reader.wake()
+                    self._stopped.wait(1)
+        finally:
+            with self._ringing:
+                self._bell.close()
+                self._ringer.close()
+
+    def _watch(self) -> None:
+        database = self.database
+        database.prepare()
+        with database.errors(), closing(database.new_connection()) as connection:
+            if database.is_sqlite:
+                wait = self._polling(lambda: self._sqlite_version(connection))
+            elif connection.gets_notices:
+                wait = self._listening(connection)
+            else:  # the snapshot changes with every commit on the server
+                wait = self._polling(lambda: connection.run("SELECT CAST(pg_current_snapshot() AS text)").fetchone())
+            self._next_look, checked_at = 0, time.monotonic()
+            while not self._stopped.is_set():
+                if time.monotonic() >= self._next_look:
+                    self._look()
+                wait(min(CHECK_CONNECTION, max(0, self._next_look - time.monotonic())))
+                if time.monotonic() > checked_at + CHECK_CONNECTION:
+                    database.identify(connection)
+                    checked_at = time.monotonic()
 
     def _sleep(self, seconds: float, *also: Any) -> None:
         poller = select.poll()
         for descriptor in (self._bell, *also):
             poller.register(descriptor, select.POLLIN)
-        if any(descriptor == self._bell for descriptor, _ in poller.poll(seconds * 1000)):
-            os.read(self._bell, 4096)
+        if any(descriptor == self._bell.fileno() for descriptor, _ in poller.poll(seconds * 1000)):
+            self._bell.recv(4096)
 
-    @contextmanager
-    def _notices(self) -> Iterator[Callable[[float], None]]:
-        from bridge.store import postgres
+    def _listening(self, connection: Any) -> Wait:
+        connection.execute(f"LISTEN {CHANNEL}")
 
-        database = self.database
-        with closing(postgres.connect_to_store(database.url, PATIENCE, database.session)) as connection:
-            connection.execute(f"LISTEN {CHANNEL}")
-            self._next_look = 0
-
-            def wait(seconds: float) -> None:
+        def wait(seconds: float) -> None:
+            # Reading comes first, because notices that came with the answer to a check are no longer in the socket.
+            queues = {notice.payload for notice in connection.notifies(timeout=0)}
+            self.database.signals.send(queues)
+            if "" in queues:  # a row with a due time
+                self.look_in(0.05)
+            if not queues:
                 self._sleep(seconds, connection.fileno())
-                queues = {notice.payload for notice in connection.notifies(timeout=0)}
-                database.signals.send(queues)
-                if "" in queues:  # a row with a due time
-                    self.look_in(0.05)
 
-            yield wait
+        return wait
 
-    @contextmanager
-    def _changes(self) -> Iterator[Callable[[float], None]]:
-        with closing(sqlite3.connect(sqlite_path(self.database.url), timeout=PATIENCE)) as connection:
-            seen = None
+    def _polling(self, version: Callable[[], object]) -> Wait:
+        seen = None
 
-            def wait(seconds: float) -> None:
-                nonlocal seen
-                self._sleep(min(seconds, SQLITE_POLL))
-                if (version := connection.execute("PRAGMA data_version").fetchone()) != seen:
-                    seen, self._next_look = version, 0
+        def wait(seconds: float) -> None:
+            nonlocal seen
+            self._sleep(min(seconds, POLL))
+            if (found := version()) != seen:
+                seen, self._next_look = found, 0
 
-            yield wait
+        return wait
+
+    def _sqlite_version(self, connection: Any) -> object:
+        self.database.identify(connection)
+        return connection.execute("PRAGMA data_version").fetchall()
 
     def _look(self) -> None:
         signals = self.database.signals
@@ -101,7 +129,8 @@ class Watcher:
             return
         with self.database.connect() as connection:
             found = connection.execute(_survey(tuple(sorted({reader.queue for reader in readers})))).all()
-        for queue, ready, dead, due_in in found:
+        for queue, ready, dead, due_at, clock in found:
+            due_in = None if due_at is None else due_at - clock  # in SQL, a producer's odd time could overflow
             if due_in is not None and due_in <= 0:
                 promote(self.database, queue)
             if due_in is not None:
@@ -122,7 +151,7 @@ def _survey(queues: tuple[str, ...]) -> "sa.Select[*tuple[Any, ...]]":
         # Not EXISTS, which PostgreSQL may answer by reading every row of every queue into a hash table.
         return sa.select(m.c.queue).where(here, condition).limit(sa.literal_column("1")).scalar_subquery().is_not(None)
 
-    return sa.select(names.c.name, has(is_ready()), has(in_state("dead")), next_due - now)
+    return sa.select(names.c.name, has(is_ready()), has(in_state("dead")), next_due, now)
 
 
 def promote(database: Database, queue: str) -> None:
@@ -134,7 +163,9 @@ def promote(database: Database, queue: str) -> None:
     )
     with database.write() as connection:
         promoted = connection.execute(
-            sa.update(m).where(one_of(m.c.id, due_now.scalar_subquery())).values(due_at=None, created_at=entered)
+            sa.update(m)
+            .where(one_of(m.c.id, due_now.scalar_subquery()))
+            .values(due_at=None, created_at=entered, inserted_at=inserted_at())
         )
     if promoted.rowcount:
         database.announce(queue)

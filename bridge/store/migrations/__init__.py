@@ -1,51 +1,63 @@
-"""Runs the Alembic revisions in versions/. A new one takes the next number, which also goes into schema.VERSION."""
+"""Turns the Alembic revisions in versions/ into statements, to run or to print.
+
+A new revision takes the next number, which also goes into schema.VERSION. It is rendered with no database at hand, so
+it cannot read one. Nor need it ask whether that is a store: a statement that names any table outside
+schema.QUEUE_TABLES is left out for a database that only holds queues.
+"""
 
 import io
-import time
+import re
+import threading
 from pathlib import Path
-from typing import Any
 
-import sqlalchemy as sa
 from alembic.config import Config
 from alembic.runtime.environment import EnvironmentContext
 from alembic.script import ScriptDirectory
 
-from bridge.store import schema
+from bridge.store import schema, sqlite
 
-# Several 1 KiB rows fit in a page, with no overflow chains.
-_PRAGMAS = ("PRAGMA page_size = 16384", "PRAGMA journal_mode = WAL")
-
-
-def upgrade(connection: sa.Connection) -> None:
-    _run({}, connection=connection)
+# The names of indexes and constraints start with that of their table, and bridge_notify is the trigger on messages.
+_FOR_STORES = re.compile(rf"\b(?!{'|'.join(schema.QUEUE_TABLES)}|bridge_notify)bridge_")
+_rendering = threading.Lock()  # Alembic's `op` is one global
 
 
-def script(dialect: str, since: str | None) -> str:
-    """The same upgrade as SQL text, for a DBA."""
-    output = io.StringIO()
-    _run({"as_sql": True, "starting_rev": since}, dialect_name=dialect, output_buffer=output, literal_binds=True)
-    pragmas = "".join(f"{pragma};\n" for pragma in _PRAGMAS if dialect == "sqlite" and not since)
-    return f"{pragmas}BEGIN;\n\n{output.getvalue()}COMMIT;\n"
+class _Statements(io.StringIO):
+    """Alembic writes each statement, and each comment, with one call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: list[str] = []
+
+    def write(self, text: str) -> int:
+        if not text.startswith("--"):
+            self.written.append(text.strip().removesuffix(";"))
+        return len(text)
 
 
-def _run(mode: dict[str, Any], **target: Any) -> None:
-    scripts = ScriptDirectory(Path(__file__).parent)
-    with EnvironmentContext(
-        Config(), scripts, fn=lambda current, _: scripts._upgrade_revs(schema.VERSION, current), **mode
-    ) as context:
-        context.configure(version_table=schema.VERSION_TABLE, **target)
+def statements(dialect: str, since: str | None, *, queues: bool = True, store: bool = True) -> list[str]:
+    """What brings the tables of queues, those that only a store has, or both, from a version to the present one."""
+    scripts, output = ScriptDirectory(Path(__file__).parent), _Statements()
+    environment = EnvironmentContext(
+        Config(),
+        scripts,
+        fn=lambda current, _: scripts._upgrade_revs(schema.VERSION, current),
+        as_sql=True,
+        starting_rev=since,
+    )
+    with _rendering, environment as context:
+        context.configure(
+            version_table=schema.VERSION_TABLE,
+            dialect_name=dialect,
+            dialect_opts={"paramstyle": "named"},  # or each percent sign would be doubled
+            output_buffer=output,
+            literal_binds=True,
+        )
         context.run_migrations()
+    return [statement for statement in output.written if (store if _FOR_STORES.search(statement) else queues)]
 
 
-def use_wal(connection: sa.Connection, patience: float) -> None:
-    """Lets readers run beside the writer. SQLite does not wait for the lock that the switch needs."""
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            for pragma in _PRAGMAS:
-                connection.exec_driver_sql(pragma)
-            return
-        except sa.exc.OperationalError as error:
-            if "locked" not in str(error) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
+def script(dialect: str, since: str | None, *, queues: bool = True, store: bool = True) -> str:
+    """The same as SQL text, for a DBA."""
+    pragmas = sqlite.PRAGMAS if dialect == "sqlite" and not since else ()
+    parts = [*pragmas, "BEGIN", *statements(dialect, since, queues=queues, store=store), "COMMIT"]
+    return "\n".join(f"{part};\n" for part in parts)
