@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from bridge.display import json_line, span
+from bridge.display import json_line, read_time, span
 from bridge.secrets import redact
+from bridge.streams import STDERR
 from bridge.values import printable
 
 _COLOURS = {"running": "green", "ok": "green", "paused": "yellow", "failures": "yellow", "standby": "blue"}
@@ -20,7 +21,7 @@ def say(text: str = "") -> None:
 
 
 def complain(text: str) -> None:
-    click.echo(printable(redact(text)), err=True)
+    STDERR.write(printable(redact(text)) + "\n")
 
 
 def print_json(rows: Iterable[Any]) -> None:
@@ -29,13 +30,9 @@ def print_json(rows: Iterable[Any]) -> None:
     sys.stdout.flush()
 
 
-def local(time: str | datetime | None) -> str:
-    moment = datetime.fromisoformat(time) if isinstance(time, str) else time
-    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else ""
-
-
 def ago(time: str | None) -> str:
-    return span((datetime.now(UTC) - datetime.fromisoformat(time)).total_seconds()) if time else ""
+    moment = read_time(time)
+    return span((datetime.now(UTC) - moment).total_seconds()) if moment else time or ""
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

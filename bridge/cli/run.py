@@ -1,5 +1,6 @@
 """The run command."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -73,7 +74,7 @@ def run(
     runtime.tune()
     daemon = Daemon(config_loader(), instance, patterns, drain=drain)
     daemon.handle_signals()
-    with _serving(daemon, listen) if serve else nullcontext(), _progress(daemon, shown=drain and sys.stderr.isatty()):
+    with _serving(daemon, listen) if serve else nullcontext(), _progress(daemon, shown=drain and os.isatty(2)):
         ended = daemon.run()
     if daemon.drain:
         sys.exit(_verdict(daemon, ended))

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from bridge.cli.options import completer, config_options, json_option, open_bridge
-from bridge.cli.output import ago, complain, local, print_json, print_table, say
-from bridge.display import span
+from bridge.cli.output import ago, complain, print_json, print_table, say
+from bridge.display import local_time, span
 
 
 @click.command()
@@ -88,7 +88,7 @@ def print_reports(rows: Sequence[dict[str, Any]]) -> None:
             [
                 row["rule"],
                 row["instance"],
-                local(row["start"]),
+                local_time(row["start"]),
                 f"{row['duration']:.3f}s",
                 *(row["counts"][name] for name in COUNTS),
                 row["status"],

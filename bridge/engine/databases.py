@@ -122,8 +122,10 @@ class Databases:
 
 
 def source_context(rule: Rule, store: Database) -> SourceContext:
-    group_by = rule.settings.group_by
-    return SourceContext(rule.name, store, rule.settings.mode != "shared", group_by.text if group_by else None)
+    group_by, ordered, source = rule.settings.group_by, rule.settings.mode != "shared", rule.source
+    is_staged = ordered or bool(source and (source.overdue_after or source.expire_after))
+    to_database = is_staged or isinstance(rule.target, SqlQueue | Topic)
+    return SourceContext(rule.name, store, ordered, group_by.text if group_by else None, to_database)
 
 
 def queue_destination(config: Config, databases: Databases, target: Queue | Topic) -> Destination:

@@ -27,27 +27,39 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _place(queue: Queue, role: Literal["source", "destination"]) -> str:
-    """Where the queue is, with its variables filled in and without its login."""
-    with suppress(ConfigError):  # a rule that this instance does not run may lack its variables
-        url = queue.url
-        resolved = f"sqlite:///{sqlite_path(url).resolve()}" if url.scheme == "sqlite" else repr(url.address())
-        queue = queue.model_copy(update={"url": secrets.Url(resolved)})
-    return queue.place(role)
+def _resolved(url: secrets.Url) -> str:
+    """The URL with its variables filled in and without its login."""
+    try:
+        return f"sqlite:///{sqlite_path(url).resolve()}" if url.scheme == "sqlite" else repr(url.address())
+    except ConfigError:  # a rule that this instance does not run may lack its variables
+        return str(url)
 
 
-def _target(config: Config, rule: Rule) -> str:
+def _place(queue: Queue, role: Literal["source", "destination"], *, with_server: bool = True) -> str:
+    url = _resolved(queue.url)
+    if not with_server:
+        url = re.sub(r"://[^/]*", "://server", url)
+    return queue.model_copy(update={"url": secrets.Url(url)}).place(role)
+
+
+def _target(config: Config, rule: Rule, *, with_server: bool) -> str:
     target = rule.target
     if isinstance(target, Topic):
         place = f"topic {target.name}"
+    elif isinstance(target, Queue) and config.in_store(target):
+        place = f"store {target.name}"
     elif isinstance(target, Queue):
-        place = f"store {target.name}" if config.in_store(target) else _place(target, "destination")
+        place = _place(target, "destination", with_server=with_server)
     else:
         place = str(target)
         with suppress(ValueError):
             place = re.sub(r"://.*@", "://", secrets.expand(place, rule.folder), flags=re.S)
     # "tasks:handle" beside another config file is another function.
     return _digest(place, rule.handling, str(rule.folder) if rule.runs_code else None)
+
+
+def profiles_of(config: Config) -> list[Profile]:
+    return [profile_of(config, rule) for rule in config.rules.values()]
 
 
 def profile_of(config: Config, rule: Rule) -> Profile:
@@ -64,7 +76,9 @@ def profile_of(config: Config, rule: Rule) -> Profile:
         text=_digest(rule.text),
         source=source,
         source_name=source_name,
-        target=_target(config, rule),
+        target=_target(config, rule, with_server=True),
+        target_name=_target(config, rule, with_server=False),
+        viewpoint=_digest(socket.gethostname(), _resolved(config.store.url)),
         order=None if settings.mode == "shared" else f"{settings.mode} {settings.group_by or ''}".strip(),
     )
 
@@ -81,6 +95,14 @@ def summary_of(config: Config) -> ConfigSummary:
     return ConfigSummary(socket.gethostname(), str(config.path), digest, sorted(read), sorted(unread), topics)
 
 
+def former_names(config: Config, readers: Sequence[Reader]) -> dict[str, set[str]]:
+    """For each rule of the config, the names under which instances run it or last ran it."""
+    names = defaultdict(set)
+    for reader in readers:
+        names[reader.rule_id].add(reader.profile.rule)
+    return {rule: names[rule_id] for rule, rule_id in rule_ids(profiles_of(config), readers).items()}
+
+
 def _agreement(new: Profile, old: Profile) -> tuple[bool, ...]:
     """The traits that two rules share, the most telling first."""
     return (
@@ -88,7 +110,8 @@ def _agreement(new: Profile, old: Profile) -> tuple[bool, ...]:
         new.queue == old.queue,
         new.rule == old.rule,
         new.source_name == old.source_name,
-        new.target == old.target,
+        # Two instances may reach one server by different addresses, if they differ in where they look from.
+        new.target == old.target or (new.viewpoint != old.viewpoint and new.target_name == old.target_name),
     )
 
 

@@ -14,13 +14,12 @@ import sqlalchemy as sa
 from bridge import log
 from bridge.config import Config, Rule
 from bridge.config.model import staged, unstaged
-from bridge.engine.profiles import profile_of, rule_ids, summary_of
+from bridge.engine.profiles import profiles_of, rule_ids, summary_of
 from bridge.store import counts, moves, progress, registry
 from bridge.store.database import Database
 from bridge.store.registry import Profile, Reader
 
 MOVE_FOR = 0.5  # seconds that one update may spend on moving rows, since the heartbeat waits for it
-DEPLOY_WITHIN = 300.0  # seconds after which two instances with different sources no longer look like a rolling deploy
 
 
 class Obstacle(NamedTuple):
@@ -54,13 +53,12 @@ class Registration:
     def __init__(self, store: Database, config: Config, rules: Iterable[Rule]) -> None:
         self._store = store
         self._summary = summary_of(config)
-        self._profiles = [profile_of(config, rule) for rule in config.rules.values()]
+        self._profiles = profiles_of(config)
         names = {rule.name for rule in rules}
         self._wanted = {profile.rule: profile for profile in self._profiles if profile.rule in names}
         self._obstacles: dict[str, Obstacle] = {}
         self._started: set[str] = set()  # the rules that have been free to work
         self._settled_for: object = None  # the lease and the live configs for which nothing is left to do
-        self._since = time.monotonic()
 
     def refusals(self, token: str | None) -> list[str]:
         """Why this config must not start, if it must not. Changes nothing."""
@@ -119,7 +117,7 @@ class Registration:
             profile, versions = own.profile, index.by_id[own.rule_id]
             void.update(r for r in index.by_queue[profile.queue] if r.rule_id != own.rule_id and not r.live)
             if ahead := next((r for r in versions if r.live and r.id < own.id and _clash(profile, r.profile)), None):
-                self._obstacles[profile.rule] = self._waiting_for(ahead, profile)
+                self._obstacles[profile.rule] = _waiting_for(ahead)
                 continue
             for former in (reader for reader in versions if not reader.live):
                 queue = former.profile.queue
@@ -137,14 +135,6 @@ class Registration:
         registry.delete_readers(connection, replaced | void)
         return pending
 
-    def _waiting_for(self, other: Reader, profile: Profile) -> Obstacle:
-        theirs = other.profile
-        how = f"from {theirs.source}" if theirs.source != profile.source else f"in mode {theirs.order or 'shared'}"
-        reason = f"to keep the order, it waits while {other.instance_name} runs it as {theirs.rule} {how}"
-        # If the two sources are different servers after all, nobody reads this one.
-        is_suspect = theirs.source != profile.source and time.monotonic() - self._since > DEPLOY_WITHIN
-        return Obstacle("stalled" if is_suspect else "standby", reason)
-
     def _move(self, pending: Sequence[tuple[Profile, str]], deadline: float) -> bool:
         """True if rows were moved and time is left."""
         total = 0
@@ -159,9 +149,15 @@ class Registration:
         return total > 0
 
 
+def _waiting_for(other: Reader) -> Obstacle:
+    theirs = other.profile
+    version = f"as {theirs.rule}, from {theirs.queue}, in mode {theirs.order or 'shared'}"
+    return Obstacle("standby", f"to keep the order, it waits while {other.instance_name} runs it {version}")
+
+
 def _clash(one: Profile, other: Profile) -> bool:
     """Would two versions of a rule break its order if they ran at the same time?"""
-    differ = any(getattr(one, trait) != getattr(other, trait) for trait in ("rule", "queue", "source", "order"))
+    differ = any(getattr(one, trait) != getattr(other, trait) for trait in ("rule", "queue", "order"))
     return differ and bool(one.order or other.order)
 
 

@@ -3,7 +3,7 @@
 from bridge.config.faults import did_you_mean
 from bridge.config.model import staged, unstaged
 from bridge.contracts import BridgeError, ConfigError
-from bridge.engine.profiles import profile_of, rule_ids
+from bridge.engine.profiles import profiles_of, rule_ids
 from bridge.operations.context import Context
 from bridge.store import browse, counts, moves, registry
 
@@ -23,7 +23,7 @@ def adopt(context: Context, name: str, queue: str | None, who: str) -> int:
         if old not in filled:
             raise BridgeError(f"the store has no rows of {old!r}{did_you_mean(old, filled, or_list=True)}")
         readers = registry.all_readers(connection)
-        rule_id = rule_ids([profile_of(config, rule) for rule in config.rules.values()], readers)[name]
+        rule_id = rule_ids(profiles_of(config), readers)[name]
         owners = [r for r in readers if r.profile.queue == old and (r.rule_id != rule_id or old != own)]
         if running := next((reader for reader in owners if reader.is_running), None):
             raise BridgeError(

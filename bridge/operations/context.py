@@ -9,15 +9,16 @@ from bridge.config.aliases import with_store_aliases
 from bridge.config.faults import did_you_mean
 from bridge.config.model import staged
 from bridge.contracts import ConfigError
-from bridge.engine.databases import COMPARE_WITHIN, Databases, outside_urls
-from bridge.message import from_millis
+from bridge.display import iso_time
+from bridge.engine.databases import COMPARE_WITHIN, Databases, outside_urls, source_context
 from bridge.store import counts
 from bridge.store.database import Database, NoStore
+from bridge.transports.queue import Queue
 
 
 @lru_cache(64)  # rows of one batch have one time
 def iso(millis: int | None) -> str | None:
-    return None if millis is None else from_millis(millis).isoformat(timespec="milliseconds")
+    return iso_time(millis)
 
 
 def shell_user() -> str:
@@ -45,6 +46,11 @@ class Context:
         aliases = self.looking.store_aliases(outside_urls(config, config.queues.values()), COMPARE_WITHIN)
         self.config = with_store_aliases(config, aliases)
         return self.config
+
+    def as_read(self, queue: Queue) -> Queue:
+        """The queue as the rule that reads it sees it, if one does."""
+        rule = next((rule for rule in self.config.rules.values() if rule.source is queue), None)
+        return queue.read_by(source_context(rule, self.store)) if rule else queue
 
     def stored_names(self, queues: Iterable[str] = (), rules: Iterable[str] = ()) -> list[str] | None:
         """The store's names for the rows of these queues that are also these rules'; None if neither narrows them."""

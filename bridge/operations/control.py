@@ -4,9 +4,10 @@ import time
 from collections.abc import Sequence
 
 from bridge.contracts import BridgeError
+from bridge.engine.profiles import former_names
 from bridge.operations.context import Context
 from bridge.operations.status import live_workers
-from bridge.store import alerts, browse, progress
+from bridge.store import alerts, browse, progress, registry
 
 CONFIRM_WITHIN = 5.0
 
@@ -18,7 +19,10 @@ def set_paused(
     names = [rule.name for rule in context.config.select(patterns)]
     store = context.writing.store
     with store.transaction() as connection:
-        for name in sorted(names):
+        # An instance that has not reloaded yet may run one of these rules under an earlier name.
+        former = former_names(context.config, registry.all_readers(connection))
+        everywhere = {*names, *(old for name in names for old in former[name] - context.config.rules.keys())}
+        for name in sorted(everywhere):
             progress.set_paused(connection, name, who if paused else None)
         browse.record(connection, who, "pause" if paused else "resume", ", ".join(names), len(names))
     deadline = time.monotonic() + CONFIRM_WITHIN * wait
@@ -26,7 +30,7 @@ def set_paused(
         behind = {
             instance.name
             for name, found in live_workers(store).items()
-            if name in names
+            if name in everywhere
             for instance, worker in found
             if worker.state != "stopped" and (worker.state == "paused") != paused
         }

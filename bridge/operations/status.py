@@ -169,7 +169,7 @@ def _ask(context: Context, queues: dict[str, Queue]) -> dict[str, int]:
 def backlog_of(context: Context, queue: Queue) -> int | None:
     """Connects to the queue's server, and changes nothing there."""
     if not isinstance(queue, SqlQueue):
-        return queue.probe()
+        return context.as_read(queue).probe()
     try:
         return counts.of_queue(context.looking.at(queue.url), queue.name).backlog
     except NoStore:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
@@ -23,6 +23,7 @@ class SourceContext:
     store: "Database"
     exclusive: bool = False  # the rule keeps the queue's order
     group_by: str | None = None  # the rule's expression, as it was written
+    to_database: bool = False  # the rule's first write is a row, where a receipt can stop a second copy
 
 
 class Queue(Settings):
@@ -51,6 +52,10 @@ class Queue(Settings):
     def source_for(self, context: SourceContext) -> Source:
         """Does no I/O. A transport overrides this in place of `source` if it needs the store or more of the rule."""
         return self.source(exclusive=context.exclusive)
+
+    def read_by(self, context: SourceContext) -> Self:
+        """This queue as that rule sees it, for `peek` and `probe`. A transport may keep a position in the store."""
+        return self
 
     def destination(self) -> Destination:
         """Does no I/O."""
@@ -83,6 +88,10 @@ class Queue(Settings):
     def faults(self, role: Literal["source", "destination"]) -> list[str]:
         """Why these settings cannot serve in that role, for `check`."""
         return []
+
+    def group_by_fault(self, expression: str) -> str | None:
+        """Why that `group_by` can find no group in this queue's messages, for `check`."""
+        return None
 
     def place(self, role: Literal["source", "destination"]) -> str:
         """Equal for two queues that are the same thing in that role; finds competing rules and cycles."""

@@ -141,12 +141,16 @@ def test_an_ordered_rule_waits_while_another_instance_runs_it_under_another_name
     write_task(site, "if n == 1: wait_for('go')")
     queue = outbox_rule(site, "sqlite:///shop.db", "work", 'mode = "failover"')
     site.post(queue, numbered(5))
+    site.write("old.toml", site.path.read_text())
     old = site.start("--instance", "old")
     eventually(lambda: seen(site) == [0, 1])
     queue = outbox_rule(site, "sqlite:///./shop.db", "renamed", 'mode = "keyed"', "consumers = 3")
     site.start("--instance", "new")
     assert "while old runs it as work" in site.until("renamed", state="standby")["reason"]
     assert "its config differs" in site.row("old", "instance")["reason"] and not site.row("new", "instance")["reason"]
+    site.cli("pause", "renamed")
+    assert "paused by" in site.cli("-c", "old.toml", "status", "work").stdout
+    site.cli("resume", "renamed")
     old.kill()
     site.post(queue, numbered(2, start=5))
     site.write("go", "")
@@ -268,3 +272,15 @@ def test_one_file_with_other_variables_is_another_rule(tmp_path, monkeypatch):
     (tmp_path / "bridge.toml").write_text(RULE.format(**USUAL | {"host": "app:secret@${FLOW}", "to": "${FLOW}"}))
     assert not is_same_rule(profile("payroll"), profile("newsletter"))
     assert "secret" not in repr(profile("payroll"))
+
+
+def test_two_addresses_for_each_broker_are_one_rule_only_from_two_viewpoints(tmp_path):
+    def profile(name, store):
+        copy = f'from = "IN"\nto = {{ url = "kafka://{name}", name = "out" }}'
+        text = f'store.url = "postgresql://{store}/db"\nqueues.IN.url = "stomp://{name}"\n[rules.copy]\n{copy}'
+        (tmp_path / f"{name}.toml").write_text(text)
+        config = load(tmp_path / f"{name}.toml")
+        return profile_of(config, config.rules["copy"])
+
+    assert not is_same_rule(profile("europe", "db"), profile("america", "db"))
+    assert is_same_rule(profile("proxy-a", "proxy-a"), profile("proxy-b", "proxy-b"))

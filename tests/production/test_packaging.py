@@ -15,7 +15,7 @@ LAYERS = [
     "values body",
     "message",
     "contracts",
-    "background display log streams secrets settings pool expressions filters",
+    "background display log streams secrets spellings settings pool expressions filters",
     "store",
     "transports",
     "steps tasks",
