@@ -17,11 +17,12 @@ from bridge.contracts import (
     Setback,
     Unavailable,
     digest,
+    setback_of,
 )
 from bridge.engine.databases import queue_destination
 from bridge.message import Message, validate
 from bridge.operations.context import Context
-from bridge.operations.receipts import Receipts
+from bridge.operations.receipts import Receipts, place_of
 from bridge.transports.database import SqlQueue
 
 BATCH = 1000
@@ -52,8 +53,15 @@ def prepare(message: Message, idempotency_key: str | None = None) -> Delivery:
         raise BadMessage("idempotency_key is empty; for no key, give None")
     if idempotency_key is not None:
         delivery.identify(f"posted {idempotency_key}")
-        delivery.content = digest(message.content_type or "", message)
+        delivery.content = _content(message)
     return delivery
+
+
+def _content(message: Message) -> bytes:
+    """A digest of what the message means. It leaves out the id and the times, which a sender may renew on a resend."""
+    further = (message.content_encoding, message.reply_to, message.priority, message.group_seq)
+    shown = repr(further) if any(value is not None for value in further) else ""
+    return digest((message.content_type or "") + shown, message)
 
 
 @dataclass(eq=False)
@@ -123,14 +131,15 @@ class Poster:
         return fresh
 
     def _report(self, calls: dict[Delivery, _Call], deliveries: Sequence[Delivery], outcome: Outcome) -> None:
-        if isinstance(outcome, Unavailable):
-            return self._give_up(calls, outcome)
+        setback = setback_of(outcome)
+        if isinstance(setback, Unavailable):
+            return self._give_up(calls, setback)
         with self._lock:
             for delivery in deliveries:
                 if call := calls.pop(delivery, None):
                     call.left -= 1
-                    if isinstance(outcome, Setback):
-                        call.fail(delivery, outcome)
+                    if setback is not None:
+                        call.fail(delivery, setback)
                     if not call.left and not call.future.done():
                         call.future.set_result(None)
 
@@ -164,7 +173,7 @@ class Posters:
                 config, databases = self._context.config, self._context.writing
                 target, receipts = config.target(name), None
                 if not isinstance(target, Topic | SqlQueue):
-                    receipts = Receipts(databases, f"broker {name}", config.store.dedupe_window)
+                    receipts = Receipts(databases, f"broker {name}", config.store.dedupe_window, place_of(target))
                 self._posters[name] = Poster(queue_destination(config, databases, target), receipts)
             return self._posters[name]
 

@@ -2,33 +2,47 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from urllib.parse import unquote
 
 from bridge.contracts import BridgeError, Delivery, Down, Setback
 from bridge.engine.databases import Databases
 from bridge.store import enqueue
 from bridge.transports.database.destination import Conflict
+from bridge.transports.queue import Queue
 
 Failures = dict[Delivery, Setback]
 
 
-class Receipts:
-    """A receipt is written only after the broker's confirmation: a crash in between can repeat, but never lose."""
+def place_of(queue: Queue) -> str:
+    """Where a queue is on its broker. The hosts and the login are left out, since they have many spellings."""
+    return f"{unquote(queue.url.address().path).strip('/')} {queue.place('destination').partition(' ')[2]}"
 
-    def __init__(self, databases: Databases, scope: str, keep: float) -> None:
+
+class Receipts:
+    """A receipt is written only after the broker's confirmation: a crash in between can repeat, but never lose.
+
+    It holds for one `place`, so a key is new again once the config sends that name's messages somewhere else.
+    """
+
+    def __init__(self, databases: Databases, scope: str, keep: float, place: str = "") -> None:
         self._databases = databases
         self._scope = scope
         self._keep = keep
+        self._place = place
 
     def once(self, deliveries: Sequence[Delivery], send: Callable[[Sequence[Delivery]], Failures]) -> Failures:
         """Sends those that have no key or a new one."""
-        keys = {d: enqueue.receipt_key(self._scope, d.key) for d in deliveries if d.content}
+        keys = {d: enqueue.receipt_key(f"{self._scope} at {self._place}", d.key) for d in deliveries if d.content}
         if not keys:
             return send(deliveries)
+        # The receipts that 0.1.0 stored name no place.
+        stored_as = {enqueue.receipt_key(self._scope, d.key): key for d, key in keys.items()}
         try:
             with self._databases.store.connect() as connection:
-                known = enqueue.contents_of(connection, list(keys.values()))
+                found = enqueue.contents_of(connection, [*keys.values(), *stored_as])
         except BridgeError as error:
             return send([d for d in deliveries if d not in keys]) | dict.fromkeys(keys, Down(str(error)))
+        known = {stored_as.get(key, key): content for key, content in found.items()}
         first = {key: d for d, key in reversed(keys.items()) if key not in known}
         failures = send([d for d in deliveries if d not in keys or first.get(keys[d]) is d])
         sent = {key: d.content for key, d in first.items() if d.content and d not in failures}

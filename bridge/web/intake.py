@@ -47,7 +47,12 @@ class Lane:
 
     async def _post(self, batch: "dict[Delivery, asyncio.Future[Setback | None]]") -> None:
         timeout = self.service.config.server.timeout
-        posted = asyncio.wrap_future(in_background(lambda: self._deliver(list(batch))))
+        deliveries = list(batch)
+        try:
+            posted = asyncio.wrap_future(in_background(lambda: self._deliver(deliveries)))
+        except RuntimeError as error:  # no thread can be started; the lane must live on for later requests
+            posted = asyncio.get_running_loop().create_future()
+            posted.set_result(dict.fromkeys(batch, Down(str(error))))
         await asyncio.wait([posted], timeout=timeout)
         if posted.done():
             failures = posted.result()
@@ -63,7 +68,7 @@ class Lane:
     def _deliver(self, deliveries: list[Delivery]) -> dict[Delivery, Setback]:
         try:
             return self.service.posters.to(self.name).post_each(deliveries)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a plugin's destination can raise anything
             if not isinstance(error, BridgeError):
                 log.exception("internal error")
             return dict.fromkeys(deliveries, Down(str(error)))
@@ -107,6 +112,11 @@ class Intake:
             if name in config.queues or name in config.topics:
                 raise Refusal(403, f"the token {caller.name} may not post to {name}")
             raise Refusal(404, f"no queue or topic is named {name!r:.200}")
+        if len(headers) < len(pairs):
+            for header in ("idempotency-key", "transfer-encoding"):
+                if sum(other == header for other, _ in pairs) > 1:
+                    raise Refusal(400, f"the header {header.title()} is given twice")
+        uploads.check_framing(headers)
         key = headers.get("idempotency-key")
         if key is not None:
             if not 0 < len(key) <= MAX_KEY:

@@ -21,6 +21,17 @@ def _part(event: Message) -> tuple[bytes, bool]:
     return event["body"], event["more_body"]
 
 
+def check_framing(headers: dict[str, str]) -> None:
+    """Raises Refusal if the bytes that the server will read as the body may not be the message that was meant."""
+    coding = headers.get("transfer-encoding")
+    if coding is not None and coding.lower() != "chunked":
+        raise Refusal(501, "the only Transfer-Encoding is chunked; declare a compression in Content-Encoding")
+    if coding is None and "content-length" not in headers and "content-type" in headers:
+        raise Refusal(411, "send Content-Length, or the body in chunks")
+    if "content-range" in headers:
+        raise Refusal(400, "a message must come in one request, without Content-Range")
+
+
 def bounded(receive: Receive, declared: str | None, limit: int, timeout: float) -> Receive:
     """A `receive` that raises Refusal for a body that is too large, stalls or is cut short."""
     if declared and int(declared) > limit:
