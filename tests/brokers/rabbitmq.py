@@ -11,12 +11,13 @@ VERSION = "4.2.5"
 
 class RabbitMQ(Broker):
     name = "rabbitmq"
+    version = VERSION
     ports = ("port", "tls_port")
     _epmd = None
 
     @classmethod
     def install(cls):
-        return conda("rabbitmq-server", VERSION)
+        return conda("rabbitmq-server", cls.version)
 
     @property
     def url(self):
@@ -73,3 +74,11 @@ class RabbitMQ(Broker):
         except RuntimeError:
             return False
         return True
+
+
+def release(version):
+    """The class of a broker of another version. Compose has only the usual one, so it always runs as a process."""
+    return type("RabbitMQ", (RabbitMQ,), {"version": version, "has_container": False})
+
+
+RabbitMQ3 = release("3.13.7")

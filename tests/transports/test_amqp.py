@@ -30,6 +30,7 @@ from bridge.contracts import (
     Unknown,
 )
 from bridge.message import Message, Origin
+from bridge.transports.amqp.queues import lock
 from tests.brokers import Proxy, certificates
 from tests.brokers.base import free_port
 from tests.support import eventually, hand_over, make_queue, reading
@@ -364,7 +365,7 @@ def test_an_exclusive_source_waits_for_the_one_before(make, rabbitmq, name, kind
             assert numbers(taken) == list(range(50))
             second.ack(taken[:10])
             take = stack.enter_context(reading(third := origin.source(exclusive=True)))
-            assert not third._lock()  # as if both had found the queue unused at the same moment
+            assert not lock(third._intake)  # as if both had found the queue unused at the same moment
             assert third.take(1, 1) == []
         assert numbers(take(40, timeout=5)) == list(range(10, 50))
 
@@ -461,23 +462,6 @@ def test_the_consumer_timeout_costs_one_delivery_however_long_the_outage(make, p
             with reading(source):
                 assert source.take(0, 0) == []
     assert [plain.basic_get(name)[1].headers["x-delivery-count"] for _ in range(3)] == [1, 1, 1]
-
-
-def test_the_delivery_limit_discards_nothing(make, plain, name):
-    plain.queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
-    fill(theirs := make(), 3)
-    fill(ours := make("ours", queue_type="quorum", delivery_limit=-1), 1)
-    saved = []
-    for _ in range(80):
-        with reading(source := theirs.source()) as take, reading(ours.source()) as take_ours:
-            assert not take_ours(1)[0].at_risk
-            doomed = [delivery for delivery in take(1) if delivery.at_risk]
-            source.ack(doomed)
-            saved.extend(doomed)
-        eventually(lambda: (theirs.probe(), ours.probe()) == (3 - len(saved), 1))
-        if len(saved) == 3:
-            break
-    assert sorted(numbers(saved)) == [0, 1, 2] and not any(delivery.error for delivery in saved)
 
 
 # Logging in

@@ -84,7 +84,7 @@ def as_pika_reads(message):
 @settings(max_examples=300)
 @given(messages)
 def test_any_message_survives_the_mapping(message):
-    tag, back, _, error = received(mapping.encode(message), message.body or b"")
+    tag, back, error = received(mapping.encode(message), message.body or b"")
     assert (tag, error) == (7, None)
     assert exact(back) == exact(stamped(message, "name"))
     assert not {"CC", "BCC", "x-death"} & set(as_pika_reads(message).headers or ())
@@ -130,7 +130,7 @@ def test_the_route_of_a_first_entry_is_kept():
 @given(st.binary(max_size=30) | st.lists(st.sampled_from([b"\1a", b"\0\0\0\2", *map(str.encode, "SAFIDTxVt")])))
 def test_any_header_bytes_give_a_message(table):
     table = b"".join(table) if isinstance(table, list) else table
-    _, message, _, error = received(with_table(table), b"body")
+    _, message, error = received(with_table(table), b"body")
     assert message.body == b"body"
     assert message.extras.get("amqp.raw_headers") == (table if error else None)
 
@@ -175,7 +175,6 @@ def test_settings_need_no_driver_and_describe_themselves():
     ("url", "keys", "fault"),
     [
         ("amqp://h", {"tls": {}}, "not amqps"),
-        ("amqp://h/?heartbeat=5", {}, "no ?options"),
         ("amqp://h", {"binding_keys": ["a"]}, "needs an exchange"),
         ("amqp://h", {"exchange": "x", "routing_key": "{type}"}, "give binding_keys"),
     ],

@@ -10,7 +10,9 @@ from bridge.contracts import Destination, Source
 from bridge.expressions import TemplateField
 from bridge.message import Message
 from bridge.settings import Duration, Size, Text, Tls
-from bridge.transports.queue import Queue
+from bridge.transports.queue import Queue, SourceContext
+
+_PLACEHOLDER = re.compile(r"\{[A-Za-z_][^{}]*\}")
 
 
 class AmqpQueue(Queue):
@@ -28,11 +30,11 @@ class AmqpQueue(Queue):
     arguments: dict[str, bool | int | Text] = Field(
         {}, description="Further arguments of a queue that is created, such as x-max-length"
     )
-    delivery_limit: int = Field(
-        20,
+    delivery_limit: int | None = Field(
+        None,
         ge=-1,
-        description="The limit that the broker has for this quorum queue, or -1 for none; "
-        "a message that has used up three quarters of it moves into the store before the broker can discard it",
+        description="Write 0 if a policy gives this quorum queue that limit, so that nothing is prefetched; "
+        "no other value is relied on, since a policy can lower a limit at any time",
     )
     heartbeat: Duration = Field(10.0, description="Silence for 5 s longer than this can end a connection")
     confirm_timeout: Duration = Field(60.0, description="How long to wait for the broker's next confirmation")
@@ -81,7 +83,7 @@ class AmqpQueue(Queue):
         return AmqpDestination(self)
 
     def peek(self) -> Iterator[Message]:
-        from bridge.transports.amqp.queues import peek
+        from bridge.transports.amqp.peek import peek
 
         return peek(self)
 
@@ -90,14 +92,40 @@ class AmqpQueue(Queue):
 
         return probe(self)
 
+    def check_source(self, context: SourceContext) -> list[str]:
+        from bridge.transports.amqp.checks import check_source
+
+        return check_source(self, context.exclusive)
+
+    def check_destination(self) -> list[str]:
+        from bridge.transports.amqp.checks import check_destination
+
+        return check_destination(self)
+
     def faults(self, role: Literal["source", "destination"]) -> list[str]:
-        source = role == "source"
+        source, arguments = role == "source", self.arguments
+        is_quorum = arguments.get("x-queue-type", self.queue_type) == "quorum"
+        unprefixed = ", ".join(name for name in arguments if not name.startswith("x-"))
+        placeholder = next(filter(_PLACEHOLDER.search, (self.exchange, *self.binding_keys)), None)
         checks = (
             (self.tls and self.url.scheme != "amqps", "tls is set, but the url is not amqps://, so none would be used"),
-            ("?" in self.url.template.rpartition("@")[2], "the url takes no ?options; write them as keys"),
             (not self.name and (source or self.is_direct), "name is empty"),
             (self.exchange_type and not self.exchange, "exchange_type needs an exchange"),
             (self.binding_keys and not self.exchange, "binding_keys needs an exchange"),
+            (placeholder, f"{placeholder!r} would be used as it is written; only routing_key takes a template"),
+            (unprefixed, f"RabbitMQ would ignore the arguments {unprefixed}: their names must start with x-"),
+            (
+                source and arguments.get("x-queue-type") == "stream",
+                "a stream cannot be a source, since it keeps no position for the rule",
+            ),
+            (
+                is_quorum and arguments.get("x-overflow") == "reject-publish-dlx",
+                'a quorum queue drops its oldest message under "reject-publish-dlx"; use x-overflow = "reject-publish"',
+            ),
+            (
+                arguments.get("x-delivery-limit") == 0,
+                "x-delivery-limit = 0 discards a message at its first return; leave it out for no limit",
+            ),
             (
                 source and self.exchange and self.is_templated and not self.binding_keys,
                 "a source cannot bind with a templated routing_key; give binding_keys",

@@ -22,6 +22,7 @@ from bridge.contracts import (
     Unknown,
 )
 from bridge.transports.amqp import AmqpQueue, wire
+from bridge.transports.amqp.declared import queue_settings, warn_of_first_return
 from bridge.transports.amqp.link import Channel
 from bridge.transports.amqp.mapping import encode
 from bridge.transports.amqp.queues import ensure_exchange, ensure_queue
@@ -62,6 +63,8 @@ class Outlet(Channel):
         ensure_exchange(self)
         if self.queue.is_direct:
             ensure_queue(self)
+            if self.link.version < (4,):
+                warn_of_first_return(self, queue_settings(self))
         self.ask("confirm_delivery", self._on_confirm)
 
     def check_alarm(self) -> None:

@@ -1,6 +1,7 @@
 """A shared connection with its I/O thread, and channels on it that a worker thread can use."""
 
 import logging
+import re
 import ssl
 import threading
 from collections.abc import Callable
@@ -24,6 +25,8 @@ CHANNELS = 100  # queues on one connection
 CONNECT_TIMEOUT = 15.0  # for all hosts together
 REPLY_TIMEOUT = 10.0
 CLOSE_TIMEOUT = 1.5
+# Older releases take a consumer whose arguments do not fit the queue, so asking for a queue's type would consume it.
+OLDEST = (3, 10)
 
 logging.getLogger("pika").setLevel(logging.CRITICAL + 1)  # it logs tracebacks for what we report in one line
 
@@ -62,6 +65,7 @@ class Link:
 
     def __init__(self, parameters: pika.ConnectionParameters) -> None:
         self.server = f"{parameters.host}:{parameters.port}"
+        self.version: tuple[int, ...] = ()  # major and minor; empty if the server is not RabbitMQ
         self.fault: str | None = None
         self.alarm: str | None = None  # why the broker has stopped reading from us
         self.channels: set[Channel] = set()
@@ -118,6 +122,9 @@ class Link:
     def _on_open(self, connection: wire.Connection) -> None:
         connection.add_on_connection_blocked_callback(lambda _, frame: self._on_alarm(str(frame.method.reason)))
         connection.add_on_connection_unblocked_callback(lambda _, frame: self._on_alarm(None))
+        server = connection.server_properties or {}
+        if server.get("product") == "RabbitMQ":
+            self.version = tuple(map(int, re.findall(r"\d+", str(server.get("version")))[:2]))
         self._settled.set()
 
     def _on_alarm(self, reason: str | None) -> None:
@@ -152,6 +159,11 @@ def _connect(queue: AmqpQueue, address: Address, role: str) -> Link:
             client_properties={"connection_name": f"queue-bridge {role}"},
         )
         link = Link(parameters)
+        if link.version and link.version < OLDEST:
+            link.fault = "RabbitMQ {}.{} is too old to use safely; {}.{} or later is needed".format(
+                *link.version, *OLDEST
+            )
+            link.close()
         if not link.fault:
             return link
         faults.append(f"{link.server}: {link.fault}")
@@ -207,6 +219,17 @@ class Channel:
         """Calls a method of pika's channel and returns the broker's reply."""
         self.check()
         return self.wait(lambda reply: getattr(self.raw, method)(*args, callback=reply, **options)).method
+
+    def refusal(self, method: str, *args: Any, **options: Any) -> Refused | None:
+        """As `ask`, for a question that the broker answers by closing the channel. A new one takes its place."""
+        try:
+            self.ask(method, *args, **options)
+        except Refused as refusal:
+            if not refusal.code:  # the connection is lost
+                raise
+            self.reopen()
+            return refusal
+        return None
 
     def wait(self, start: Callable[[Callable[[Any], None]], object], timeout: float = REPLY_TIMEOUT) -> Any:
         """Runs `start` on the I/O thread and waits for it to have its argument called. Raises Down."""

@@ -139,8 +139,17 @@ def _typed_number(name: str, number: Any, code: str) -> bytes:
     return code.encode() + raw
 
 
-def decode(content: wire.Content, label: str, queue: str) -> tuple[int, Message, int, Reject | None]:
-    """The delivery tag, the message, how often a quorum queue has delivered it before, and why it is unreadable."""
+def earlier_deliveries(header: bytes) -> int:
+    """How often a quorum queue has delivered a redelivered message before. A classic queue does not count: 0."""
+    try:
+        headers = wire.read_table(wire.read_properties(header).get("parameters", b""), {})
+    except ValueError:
+        return 1
+    return max([count for name in _COUNTS if type(count := headers.get(name)) is int], default=0)
+
+
+def decode(content: wire.Content, label: str, queue: str) -> tuple[int, Message, Reject | None]:
+    """The delivery tag, the message, and why it is unreadable."""
     method, header, body = content
     tag, redelivered, route = wire.read_delivery(method)
     fields = wire.read_properties(header)
@@ -154,12 +163,11 @@ def decode(content: wire.Content, label: str, queue: str) -> tuple[int, Message,
         error = Reject(f"the headers cannot be read ({cause}); their bytes are in extras, as {RAW_HEADERS}")
         headers, types, extras[RAW_HEADERS] = {}, {}, fields["parameters"]
     fields["parameters"] = headers
-    deliveries = 0
-    if redelivered:  # the counts are then the broker's notes on this hop, and no part of the message
+    # The counts are the broker's notes on this hop, and no part of the message. RabbitMQ 3 also notes a count of 0.
+    if redelivered or headers.get("x-delivery-count") == 0:
         for name in _COUNTS:
-            count = headers.pop(name, 0)
+            headers.pop(name, None)
             types.pop(name, None)
-            deliveries = deliveries or (count if type(count) is int else 0)
     if types:
         extras[TYPES] = types
     if not _RARE.isdisjoint(fields):
@@ -172,7 +180,7 @@ def decode(content: wire.Content, label: str, queue: str) -> tuple[int, Message,
         if route[0]:
             exchange, key = (raw.decode("utf-8", "surrogateescape") for raw in wire.read_route(route))
             message.extras = {"amqp.exchange": exchange, "amqp.routing_key": key, **message.extras}
-    return tag, message, deliveries, error
+    return tag, message, error
 
 
 def _decode_rare(fields: dict[str, Any], extras: dict[str, Any]) -> None:

@@ -147,6 +147,11 @@ def read_delivery(method: bytes) -> tuple[int, int, bytes]:
     return _read_u64(method, at)[0], method[at + 8], method[at + 9 :]
 
 
+def redelivered(arrived: list[Content]) -> list[Content]:
+    """Those of a consumer's deliveries that the broker has delivered before."""
+    return [content for content in arrived if (method := content[0])[3] == 60 and method[13 + method[4]]]
+
+
 def read_route(route: bytes) -> tuple[bytes, bytes]:
     """The exchange and the routing key."""
     at = 1 + route[0]
