@@ -109,7 +109,8 @@ class Planner:
     def _destination(self, rule: Rule, single: bool) -> Destination:
         consumers = 1 if single else rule.settings.consumers
         if isinstance(rule.target, Task):
-            destination = rule.target.destination(consumers)
+            task = rule.target.for_dead_letters() if rule.dead_of else rule.target
+            destination = task.destination(consumers)
         else:
             destination = queue_destination(self.config, self.databases, rule.target)
         return Stepped(rule.steps, destination, consumers, consumers == 1) if rule.steps else destination
