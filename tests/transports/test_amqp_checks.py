@@ -8,7 +8,7 @@ from bridge.message import Message
 from bridge.transports.queue import SourceContext
 from tests.support import eventually, hand_over, make_queue, reading
 from tests.transports import test_amqp
-from tests.transports.test_amqp import fill
+from tests.transports.test_amqp import fill, outage
 
 pytestmark = test_amqp.pytestmark
 plain, make = test_amqp.plain, test_amqp.make
@@ -112,8 +112,6 @@ def test_check_connect_names_an_alternate_exchange_and_refuses_a_stream(site, ra
 @pytest.mark.parametrize(
     ("keys", "fault"),
     [
-        ({"exchange": "events.{type}"}, "only routing_key takes a template"),
-        ({"exchange": "events", "binding_keys": ["{country}.#"]}, "only routing_key takes a template"),
         ({"arguments": {"message-ttl": 1000}}, "must start with x-"),
         ({"arguments": {"x-queue-type": "stream"}}, "a stream cannot be a source"),
         ({"arguments": {"x-delivery-limit": 0}}, "at its first return"),
@@ -146,3 +144,12 @@ def test_an_idempotency_key_holds_for_a_queue_however_its_server_is_spelt(site, 
     post(rabbitmq.url.replace("127.0.0.1", "localhost").removesuffix("/%2F"), "a")
     post(rabbitmq.url, "b")
     assert (make("a").probe(), make("b").probe()) == (1, 1)
+
+
+def test_an_error_on_the_connection_thread_is_an_outage_that_a_new_connection_ends(make):
+    with reading(source := make().source()):
+        source._intake.link.call(lambda: 1 / 0)
+        assert "ZeroDivisionError" in outage(source)
+    fill(make(), 1)
+    with reading(source) as take:
+        assert len(take(1)) == 1

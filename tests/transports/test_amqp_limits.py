@@ -177,8 +177,10 @@ def looks_without_using_a_delivery(broker, name):
     assert quorum.check_destination() and quorum.probe() == 2
     fill(classic := make_queue(broker.url, name + "classic"), 2)
     assert [message.body for message in classic.peek()] == [b"0", b"1"]
-    with pytest.raises(Down, match="stream"):
-        consume(declare(broker, name + "stream", queue_type="stream"), 1)
+    stream = declare(broker, name + "stream", queue_type="stream")
+    for attempt in lambda: consume(stream, 1), lambda: stream.check_source(SourceContext("work", None)):
+        with pytest.raises(BridgeError, match=r"rabbit_stream_queue|is a stream"):
+            attempt()
 
 
 PROMISES = (

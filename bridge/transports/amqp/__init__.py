@@ -12,8 +12,6 @@ from bridge.message import Message
 from bridge.settings import Duration, Size, Text, Tls
 from bridge.transports.queue import Queue, SourceContext
 
-_PLACEHOLDER = re.compile(r"\{[A-Za-z_][^{}]*\}")
-
 
 class AmqpQueue(Queue):
     tells_backlog = True
@@ -106,13 +104,11 @@ class AmqpQueue(Queue):
         source, arguments = role == "source", self.arguments
         is_quorum = arguments.get("x-queue-type", self.queue_type) == "quorum"
         unprefixed = ", ".join(name for name in arguments if not name.startswith("x-"))
-        placeholder = next(filter(_PLACEHOLDER.search, (self.exchange, *self.binding_keys)), None)
         checks = (
             (self.tls and self.url.scheme != "amqps", "tls is set, but the url is not amqps://, so none would be used"),
             (not self.name and (source or self.is_direct), "name is empty"),
             (self.exchange_type and not self.exchange, "exchange_type needs an exchange"),
             (self.binding_keys and not self.exchange, "binding_keys needs an exchange"),
-            (placeholder, f"{placeholder!r} would be used as it is written; only routing_key takes a template"),
             (unprefixed, f"RabbitMQ would ignore the arguments {unprefixed}: their names must start with x-"),
             (
                 source and arguments.get("x-queue-type") == "stream",

@@ -28,8 +28,10 @@ def queue_type(channel: Channel) -> str | None:
         return None
     if refusal.code != 406:
         raise refusal
-    named = re.search(r"rabbit_(classic|quorum)_queue$|not set for (stream) queue", str(refusal))
-    return named and (named[1] or named[2])
+    if "prefetch count is not set" in str(refusal):  # the argument fits a stream, which then misses a prefetch
+        return "stream"
+    named = re.search(r"rabbit_(classic|quorum)_queue$", str(refusal))
+    return named and named[1]
 
 
 def queue_settings(channel: Channel) -> dict[str, Any] | None:
