@@ -80,7 +80,7 @@ class Registration:
                 self._store.lock(connection, "readers")
                 self._obstacles = self._register(connection, token)
                 pending = self._succeed(connection, token)
-            if not pending or not self._move(pending, deadline):
+            if not pending or not self._move(pending, token, deadline):
                 break
         self._started |= self._wanted.keys() - self._obstacles.keys()
         self._settled_for = None if pending or self._obstacles else situation
@@ -135,12 +135,12 @@ class Registration:
         registry.delete_readers(connection, replaced | void)
         return pending
 
-    def _move(self, pending: Sequence[tuple[Profile, str]], deadline: float) -> bool:
+    def _move(self, pending: Sequence[tuple[Profile, str]], token: str, deadline: float) -> bool:
         """True if rows were moved and time is left."""
         total = 0
         for profile, old in pending:
-            moved = moves.move_piece(self._store, old, profile.queue)
-            moved += moves.move_piece(self._store, staged(old), staged(profile.queue))
+            moved = moves.move_piece(self._store, old, profile.queue, token)
+            moved += moves.move_piece(self._store, staged(old), staged(profile.queue), token)
             if moved:
                 log.info("rows follow their rule", rule=profile.rule, count=moved, former_source=old)
             total += moved

@@ -21,7 +21,7 @@ from bridge.store import counts, overview, registry
 from bridge.store.alerts import Condition
 from bridge.store.counts import Counts
 from bridge.store.database import Database, NoStore
-from bridge.store.lease import has_died
+from bridge.store.processes import has_died
 from bridge.store.registry import ConfigSummary
 from bridge.transports.database import SqlQueue
 from bridge.transports.queue import Queue

@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Text
 
-from bridge.store.lease import has_died
+from bridge.store.processes import has_died
 from bridge.store.schema import instances, now
 
 T = TypeVar("T")

@@ -6,8 +6,9 @@ import signal
 import sys
 
 from . import ActiveMQ, Artemis, Kafka, Missing, Postgres, RabbitMQ, certificates, docker
+from .rabbitmq import RabbitMQ3
 
-BROKERS = {broker.name: broker for broker in (Postgres, ActiveMQ, RabbitMQ, Kafka, Artemis)}
+BROKERS = {broker.name: broker for broker in (Postgres, ActiveMQ, RabbitMQ, Kafka, Artemis)} | {"rabbitmq3": RabbitMQ3}
 
 
 def fetch():

@@ -10,7 +10,7 @@ import pytest
 from bridge import Message
 from bridge.config import load
 from bridge.engine.profiles import is_same_rule, profile_of
-from tests.engine.flows import numbered, seen, task_rule, write_task
+from tests.engine.flows import numbered, plain_sql, seen, task_rule, write_task
 from tests.support import eventually
 
 FOUR_TRIES = 'retry = { attempts = 4, delay = "300ms", backoff = 1 }'
@@ -113,6 +113,8 @@ def test_staged_rows_follow_a_respelt_source_in_order(each_site, new_name):
     site.post(old, numbered(5))
     instance = site.start()
     site.until("work", retrying=1, in_store=4)
+    with plain_sql(site.store_url) as sql:  # a claim that the instance knows nothing of, as a restored backup can hold
+        sql("UPDATE bridge_messages SET claim = (SELECT id FROM bridge_instances) WHERE state = 'ready'")
     new = outbox_rule(site, "sqlite:///./shop.db", new_name, 'mode = "failover"', WAITS)
     instance.reload()
     site.post(new, numbered(2, start=5))
