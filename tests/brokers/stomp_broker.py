@@ -13,6 +13,11 @@ class StompBroker(Broker):
         return f"stomp://{self.user}:{self.password}@{self.host}:{self.port}"
 
     @property
+    def plain_url(self):
+        """With a login that has fewer rights; the broker's file in config/ says which."""
+        return self.url.replace(f"//{self.user}:", "//plain:")
+
+    @property
     def tls_url(self):
         return f"stomp+ssl://{self.user}:{self.password}@{self.host}:{self.tls_port}"
 

@@ -26,8 +26,26 @@
       <simpleAuthenticationPlugin>
         <users>
           <authenticationUser username="bridge" password="bridge-secret" groups="users"/>
+          <authenticationUser username="plain" password="bridge-secret" groups="plain"/>
         </users>
       </simpleAuthenticationPlugin>
+      <!-- The login "plain" may use only the destinations named plain.*, and no temporary ones. -->
+      <authorizationPlugin>
+        <map>
+          <authorizationMap>
+            <authorizationEntries>
+              <authorizationEntry queue=">" read="users" write="users" admin="users"/>
+              <authorizationEntry topic=">" read="users" write="users" admin="users"/>
+              <authorizationEntry queue="plain.>" read="plain" write="plain" admin="plain"/>
+              <authorizationEntry topic="plain.>" read="plain" write="plain" admin="plain"/>
+              <authorizationEntry topic="ActiveMQ.Advisory.>" read="plain" write="plain" admin="plain"/>
+            </authorizationEntries>
+            <tempDestinationAuthorizationEntry>
+              <tempDestinationAuthorizationEntry read="users" write="users" admin="users"/>
+            </tempDestinationAuthorizationEntry>
+          </authorizationMap>
+        </map>
+      </authorizationPlugin>
     </plugins>
 
     <sslContext>
