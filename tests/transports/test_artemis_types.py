@@ -4,11 +4,12 @@ import copy
 import random
 import signal
 import socket
+from contextlib import closing
 
 import pytest
 
 from bridge.contracts import Down, Unavailable
-from bridge.transports.stomp.artemis import Impostors
+from bridge.transports.stomp.artemis import Counters, Impostors
 from tests.brokers import Missing, Proxy
 from tests.support import eventually, make_queue, reading
 from tests.transports.test_stomp import consume
@@ -64,9 +65,12 @@ def test_nothing_is_guessed_while_the_broker_cannot_be_asked(artemis, jms, name)
     source = make_queue(artemis.url, name).source()
     with Proxy(artemis.port) as proxy, socket.socket() as closed:
         closed.bind((proxy.host, 0))
-        source._impostors = Impostors(make_queue(artemis.url.replace(str(artemis.port), str(proxy.port)), name))
+        behind_proxy = make_queue(artemis.url.replace(str(artemis.port), str(proxy.port)), name)
+        counters = Counters(behind_proxy, None)
+        counters.queue = name
+        source._impostors = Impostors(behind_proxy, counters)
         proxy.target = closed.getsockname()[1]
-        with reading(source):
+        with reading(source), closing(counters):
             with pytest.raises(Unavailable, match="does not tell whether") as raised:
                 eventually(lambda: source.take(10, 10**6))
             assert not isinstance(raised.value, Down)
@@ -80,4 +84,5 @@ def test_an_amqp_message_names_its_type_in_the_frame(artemis, name):
         ("MESSAGE", {"message-id": f"84,{number}", "JMS_AMQP_ORIGINAL_ENCODING": encoding}, b"text", 0)
         for number, encoding in ((71, "5"), (73, "3"))
     ]
-    assert list(Impostors(make_queue(artemis.url, name)).among(frames)) == ["73"]
+    queue = make_queue(artemis.url, name)
+    assert list(Impostors(queue, Counters(queue, None)).among(frames)) == ["73"]

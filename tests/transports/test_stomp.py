@@ -17,7 +17,7 @@ from hypothesis import given, settings
 
 from bridge.contracts import WINDOW, WINDOW_BYTES, BridgeError, Delivery, Done, Down, Reject, Unknown
 from bridge.message import Message, Origin
-from tests.brokers import Proxy, certificates
+from tests.brokers import Missing, Proxy, certificates
 from tests.brokers.base import free_port
 from tests.support import eventually, hand_over, make_queue, reading
 from tests.transports.test_stomp_mapping import copies
@@ -30,6 +30,13 @@ def broker(request):
 
 def url(broker, *ports):
     return f"stomp://{broker.user}:{broker.password}@" + ",".join(f"{broker.host}:{port}" for port in ports)
+
+
+def plain_url(broker):
+    try:
+        return broker.plain_url
+    except Missing as reason:
+        pytest.skip(str(reason))
 
 
 def post(target, messages):
@@ -423,9 +430,8 @@ def test_peek_leaves_the_messages(activemq, name):
     assert list(target.peek()) == [delivery.message for delivery in drain(target)]
 
 
-def test_artemis_without_its_counters_is_drained_after_a_quiet_second(artemis, name, monkeypatch):
-    monkeypatch.setattr("bridge.transports.stomp.artemis.queue_name", lambda settings: "no-such-queue")
-    target = make_queue(artemis.url, name)
+def test_artemis_without_its_counters_is_drained_after_a_quiet_second(artemis, name):
+    target = make_queue(plain_url(artemis), name, verify_routing=False)
     post(target, numbered(50))
     with reading(source := target.source()):
         assert source.backlog() is None and not source.drained()

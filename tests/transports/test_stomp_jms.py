@@ -77,12 +77,12 @@ def test_a_false_length_swallows_nothing(activemq, name):
     assert found == [(f"text {claim}", {"content-length": str(claim)}) for claim in claims]
 
 
-def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name, monkeypatch):
-    # On a slow machine the window would shrink half way through, and Classic then requeues the held in another order.
-    monkeypatch.setattr("bridge.transports.stomp.pace._SHRINK_AFTER", 3600.0)
+def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name):
+    """The held messages keep no order among themselves: Classic puts what comes back behind what came back before."""
     target = make_queue(activemq.url, name)
     post(target, numbered(1500))
-    activemq.jms_send(name, [text("a"), UNTRUSTED, MAP, TRUSTED, EMPTY, *[STREAM] * 450, UNTRUSTED, text("b")])
+    messages = [text("a"), UNTRUSTED, MAP, TRUSTED, EMPTY, *[STREAM] * 450, UNTRUSTED, text("b")]
+    ids = activemq.jms_send(name, messages)
     with reading(source := target.source()):
         consume(source, 1500)
         source.want(2)
@@ -96,13 +96,9 @@ def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name, monke
             eventually(lambda: source.take(1, 1) or source.held())
     assert "ObjectMessage" in next(target.peek()).extras["stomp.held"]
     kept = activemq.jms_receive(name, 454)
-    assert [each["body"] for each in kept] == [
-        UNTRUSTED["body"],
-        TRUSTED["body"],
-        None,
-        *["content"] * 450,
-        *[UNTRUSTED["body"]],
-    ]
+    assert sorted(each["id"] for each in kept) == sorted({*ids} - {ids[0], ids[2], ids[-1]})
+    sent = dict(zip(ids, messages, strict=True))
+    assert all(each["body"] == sent[each["id"]].get("body") for each in kept)
 
 
 def test_empty_messages_flow_on_request_but_never_an_object(activemq, name):

@@ -139,7 +139,7 @@ def test_an_expired_message_is_not_sent():
         ("a,b", {}, "one destination"),
         ("a.>", {}, "one destination"),
         ("/topic/news", {}, "write topic = 'news'"),
-        ("a", {"topic": "news"}, "durable subscription"),
+        ("", {"topic": "news"}, "durable subscription"),
         ("a", {"subscription": "s"}, "need a topic"),
         ("a", {"tls": {}}, "stomp+ssl://"),
     ],

@@ -1,23 +1,37 @@
 """What STOMP lacks on Artemis: message types, a way to see that a queue is empty, and exclusive consumers."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from bridge.body import Encoding, UnreadableBody
+from bridge.contracts import Delivery, Reject
 from bridge.transports.stomp import mapping
 from bridge.transports.stomp.classic import Verdict
 from bridge.transports.stomp.connection import Connection, Link, Refused, Silent
 from bridge.transports.stomp.frames import Broken, Frame
+from bridge.transports.stomp.management import managing
+from bridge.transports.stomp.routing import Route
 from bridge.transports.stomp.settings import StompQueue
 
-_REPLIES = "queue-bridge.replies"
+COMPRESSED = "_AMQ_LARGE_COMPRESSED"
+UNSEEN = "Artemis cannot convert it for STOMP and never showed it; it may be a JMS StreamMessage or a compressed text"
+UNVERIFIED = (
+    "Artemis does not tell whether a text from JMS is a garbled StreamMessage (that takes the manage permission and "
+    "room on its disk; if none is ever sent, set verify_text = false)"
+)
 _CONSUMERS = "listConsumersAsJSON"  # an operation among the counters; it gives what all consumers have in hand
 _DELIVERING = "listDeliveringMessagesAsJSON"
+_FIRST = "peekFirstMessageAsJSON"
+_OPERATIONS = (_CONSUMERS, _DELIVERING, _FIRST)
 _IN_HAND = ("messagesInTransit", "messagesAcknowledgedAwaitingCommit")
-_ASK_AGAIN = 3600.0
+_AFTER_REFUSAL = 3600.0
+_AFTER_SILENCE = 60.0
 _PING_EVERY = 0.5
 _TYPES = {2: "ObjectMessage", 5: "MapMessage", 6: "StreamMessage"}
 _AMQP_TYPES = {"3": 6, "7": 5, "8": 6}  # by JMS_AMQP_ORIGINAL_ENCODING: a sequence, a map, a list
@@ -28,12 +42,14 @@ def is_doubtful(frame: Frame) -> bool:
     """Artemis reads every body but bytes as text. An Object comes out empty; a Map empty, or with a NUL in front."""
     _, headers, body, _ = frame
     if body:
-        return body[0] == 0 and mapping.is_artemis_text(headers)
+        return (body[0] == 0 or headers.get(COMPRESSED) == "true") and mapping.is_artemis_text(headers)
     from_stomp = "receipt" in headers or mapping.has_length(headers, body)
     return not from_stomp or mapping.is_from_jms(headers)
 
 
 def verdict(frame: Frame, settings: StompQueue) -> Verdict:
+    if frame[1].get(COMPRESSED) == "true":
+        return "a compressed message other than a BytesMessage, which Artemis cannot show over STOMP"
     if frame[2]:
         return "a JMS MapMessage or StreamMessage, which Artemis cannot show over STOMP"
     if settings.empty_messages == "deliver":
@@ -46,39 +62,62 @@ def number(headers: dict[str, str]) -> str:
     return headers["message-id"].rpartition(",")[2]
 
 
-def queue_name(settings: StompQueue) -> str:
-    return settings.physical_name if settings.topic is None else f"{settings.owner}.{settings.subscription}"
+def inflate(delivery: Delivery) -> None:
+    """A Core producer with `compressLargeMessage` sends zlib, and only Core consumers undo that by themselves."""
+    message = delivery.message
+    if message.parameters.get(COMPRESSED) != "true":
+        return
+    try:
+        message.body = Encoding(("deflate",)).decompress(message.body or b"")
+    except UnreadableBody as error:
+        delivery.error = Reject(f"Artemis marks it as compressed, but {error}")
+    else:
+        del message.parameters[COMPRESSED]
+        delivery.size += len(message.body)
+
+
+def lock_address(route: Route) -> str:
+    return f"queue-bridge.lock.{route.queue}"
 
 
 class Counters:
-    """A queue's counters, from the management address. It takes the `manage` permission."""
+    """A queue's counters, from the broker that the link `beside` is connected to."""
 
-    def __init__(self, settings: StompQueue) -> None:
-        self._resource = f"queue.{queue_name(settings)}"
-        self._link = Link(settings, "look")
-        self._refused_until = 0.0
+    def __init__(self, settings: StompQueue, beside: Link | None) -> None:
+        self.queue = ""
+        self._link = Link(settings, "look", beside)
+        self._ask_at = 0.0
 
     def read(self, *names: str) -> list[int] | None:
         """None if the broker will not tell."""
-        if monotonic() < self._refused_until:
+        if monotonic() < self._ask_at:
             return None
         try:
             return list(map(_count, names, self.ask(*names)))
-        except (Refused, Silent, ValueError):
-            self._refused_until = monotonic() + _ASK_AGAIN
-        except Broken:
-            pass
-        return None
+        except (Broken, ValueError):
+            return None
 
     def ask(self, *names: str) -> list[Any]:
-        """Raises Broken, or ValueError for an answer that makes no sense."""
-        connection = self._link.connect()
+        """Raises Broken, or ValueError if there is no such queue."""
+        with self.connected() as connection, managing(connection) as management:
+            resource = f"queue.{self.queue}"
+            return [management.ask(resource, name, [] if name in _OPERATIONS else None) for name in names]
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[Connection]:
+        """A connection apart from the consumer's, because the broker hangs up when it refuses a question."""
         try:
-            with connection.turn:
-                return self._ask(connection, names)
-        except (Refused, Silent):
+            yield self._link.connect()
+        except (Refused, Silent) as error:
+            self._ask_at = monotonic() + (_AFTER_REFUSAL if isinstance(error, Refused) else _AFTER_SILENCE)
             self._link.release()
             raise
+        self._ask_at = 0.0
+
+    def first(self) -> str | None:
+        """The number of the first message that waits for a consumer, "" if none does, and None if that is unknown."""
+        waiting = self.read(_FIRST)
+        return None if waiting is None else str(waiting[0] or "")
 
     def stranded(self) -> int:
         """Messages that count as being delivered while no consumer has any.
@@ -88,28 +127,6 @@ class Counters:
         counts = self.read("deliveringCount", _CONSUMERS, "deliveringCount")
         return min(counts[0], counts[2]) if counts and not counts[1] else 0
 
-    def _ask(self, connection: Connection, names: tuple[str, ...]) -> list[Any]:
-        with connection.mailbox() as (name, mailbox):
-            options = {"subscription-type": "MULTICAST", "receipt": name}
-            connection.subscribe(_REPLIES, name, "auto", options)
-            mailbox.get()
-            try:
-                answers = []
-                for attribute in names:
-                    tag = connection.new_name()
-                    is_operation = attribute in (_CONSUMERS, _DELIVERING)
-                    kind, body = ("_AMQ_OperationName", "[]") if is_operation else ("_AMQ_Attribute", "")
-                    request = {"_AMQ_ResourceName": self._resource, kind: attribute, "reply-to": _REPLIES}
-                    request |= {"destination": "activemq.management", "correlation-id": tag, "receipt": name}
-                    connection.send_frame("SEND", request, body)  # with no content-length, so it is text
-                    while (reply := mailbox.get())[1].get("correlation-id") != tag:
-                        pass
-                    (answer,) = msgspec.json.decode(reply[2])
-                    answers.append(answer)
-                return answers
-            finally:
-                connection.unsubscribe(name)
-
     def close(self) -> None:
         self._link.release()
 
@@ -117,6 +134,8 @@ class Counters:
 def _count(name: str, answer: Any) -> int:
     if name == _CONSUMERS:  # before these fields existed, every consumer counts as busy
         return sum(consumer.get(key, 1) for consumer in json.loads(answer) for key in _IN_HAND)
+    if name == _FIRST:
+        return int((json.loads(answer) or {}).get("messageID", 0))
     return int(answer)
 
 
@@ -129,48 +148,81 @@ class _Consumer(msgspec.Struct):
     elements: list[_Listed]
 
 
-def _types(answer: str) -> dict[str, Any]:
-    consumers = msgspec.json.decode(answer, type=list[_Consumer])
-    return {str(listed.number): listed.type for consumer in consumers for listed in consumer.elements}
+class Hold(NamedTuple):
+    """Why a frame cannot be handed out. `number` is its own message's, or that of one which the broker skipped."""
+
+    number: str
+    reason: str
 
 
 class Impostors:
     """Finds the frames that show text although their message has none. Any text can be a StreamMessage's first value.
 
-    The broker lists the types of all that it is delivering, so one question covers the whole prefetch.
+    The broker lists the types of all that it is delivering, so one question covers the whole prefetch. The same list
+    shows the messages that it failed to convert and skipped.
     """
 
-    def __init__(self, settings: StompQueue) -> None:
-        self._management = Counters(settings)
+    def __init__(self, settings: StompQueue, counters: Counters) -> None:
+        self._counters = counters
         self._verify = settings.verify_text
+        self._is_refused = False
         self._types: dict[str, Any] = {}
+        self._previous: dict[str, str] = {}  # For each listed message, the one that its consumer got before it.
+        self._received: set[str] = set()
 
-    def among(self, frames: list[Frame]) -> dict[str, str]:
-        """Why to hold each, by the broker's number for it. Raises Broken if the broker does not tell."""
+    def among(self, frames: list[Frame], in_order: bool = False) -> dict[str, Hold]:
+        """By the broker's number for the frame. Raises Broken if the broker does not tell.
+
+        With `in_order`, a frame that comes right behind a skipped message is held too.
+        """
         found, from_jms = {}, []
         for _, headers, body, _ in frames:
             if body and mapping.is_artemis_text(headers):
                 if mapping.is_from_jms(headers):
                     from_jms.append(number(headers))
                 elif kind := _AMQP_TYPES.get(headers.get("JMS_AMQP_ORIGINAL_ENCODING", "")):
-                    found[number(headers)] = _cannot_show(kind)
+                    found[number(headers)] = Hold(number(headers), _cannot_show(kind))
         if not self._verify:
             return found
-        if not all(name in self._types for name in from_jms):
-            try:
-                self._types = _types(*self._management.ask(_DELIVERING))
-            except ValueError:
-                raise Broken("the answer is not a list of messages") from None
+        self._list(from_jms)
         for name in from_jms:
             if name not in self._types:
-                found[name] = _UNLISTED
+                found[name] = Hold(name, _UNLISTED)
             elif self._types[name] in _TYPES:
-                found[name] = _cannot_show(self._types[name])
+                found[name] = Hold(name, _cannot_show(self._types[name]))
+        return found | self._behind_skipped(frames) if in_order and not self._is_refused else found
+
+    def _behind_skipped(self, frames: list[Frame]) -> dict[str, Hold]:
+        names = [number(frame[1]) for frame in frames]
+        try:
+            self._list(names)
+        except Refused:
+            self._is_refused = True
+            return {}
+        self._received.update(names)
+        found = {}
+        for name in names:
+            first = name
+            while (previous := self._previous.get(first)) and previous not in self._received:
+                first = previous
+            if first != name:
+                found[name] = Hold(first, UNSEEN)
         return found
 
-    def close(self) -> None:
-        self._types = {}
-        self._management.close()
+    def _list(self, names: list[str]) -> None:
+        if all(name in self._types for name in names):
+            return
+        try:
+            (answer,) = self._counters.ask(_DELIVERING)
+            lines = [consumer.elements for consumer in msgspec.json.decode(answer, type=list[_Consumer])]
+        except ValueError:
+            raise Broken("the answer is not a list of messages") from None
+        self._types = {str(listed.number): listed.type for line in lines for listed in line}
+        self._previous = {str(later.number): str(first.number) for line in lines for first, later in pairwise(line)}
+        self._received &= self._types.keys()
+
+    def forget(self) -> None:
+        self._types, self._previous, self._received, self._is_refused = {}, {}, set(), False
 
 
 def _cannot_show(kind: int) -> str:
@@ -184,9 +236,9 @@ class Lock:
     single consumer until that one leaves, so whoever gets a ping holds the lock.
     """
 
-    def __init__(self, connection: Connection, settings: StompQueue, wake: Callable[[], None]) -> None:
+    def __init__(self, connection: Connection, route: Route, wake: Callable[[], None]) -> None:
         self._connection, self._wake = connection, wake
-        self._address = f"queue-bridge.lock.{queue_name(settings)}"
+        self._address = lock_address(route)
         self._pinged = monotonic()
         self.name = connection.new_name()
         self.is_ours = False

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from base64 import b64decode
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from time import monotonic
 from typing import Any
 from xml.etree import ElementTree
@@ -12,7 +12,15 @@ from bridge import values
 from bridge.contracts import BridgeError
 from bridge.message import Message, Origin
 from bridge.transports.stomp import mapping
-from bridge.transports.stomp.connection import Connection, Link, Refused, Silent, as_outage, require_sound
+from bridge.transports.stomp.connection import (
+    Connection,
+    Link,
+    Refused,
+    Silent,
+    as_outage,
+    private_connection,
+    require_sound,
+)
 from bridge.transports.stomp.frames import Broken, Frame
 from bridge.transports.stomp.settings import StompQueue
 
@@ -26,6 +34,10 @@ _MAYBE_STREAM = 'it shows no body, but may be a JMS StreamMessage; if none is ev
 _STOMP_PRODUCER = re.compile(r"ID:.+:-1:1:\d+")  # a JMS session's number is never -1
 _SELECTOR_ROOM = 4000
 _LOOKING_TIME = 2.0
+TEMPORARY_QUEUE = "/temp-queue/fence"
+_CONNECTIONS = "/topic/ActiveMQ.Advisory.Connection"
+_NETWORK_CLIENT = re.compile(rb'"clientId":\s*"[^"]*(?:in|out)bound')  # How the ends of a network connector log in.
+_NETWORK_KNOWN_FOR = 30.0
 _XML_TYPES: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("byte", "short", "int", "long"), int),
     **dict.fromkeys(("float", "double"), float),
@@ -106,9 +118,55 @@ def browse(
             connection.unsubscribe(name)
 
 
-def fence(connection: Connection) -> None:
-    """Returns once all that the broker has dispatched to this connection is here; a receipt could overtake it."""
-    list(browse(connection, "/temp-queue/fence", 1))
+def with_ids(ids: Iterable[str]) -> dict[str, str]:
+    quoted = ",".join("'{}'".format(each.replace("'", "''")) for each in ids if mapping.is_native(each))
+    return {"selector": "JMSMessageID IN ({})".format(quoted or "''")}
+
+
+def has_message(connection: Connection, address: str, *ids: str) -> bool:
+    return bool(list(browse(connection, address, len(ids) + 1, with_ids(ids))))
+
+
+def fence(connection: Connection, queue: str) -> None:
+    """Returns once all that the broker has dispatched to this connection is here; a receipt could overtake it.
+
+    It browses a queue for no message, since the end of a browse waits in line with the dispatched messages.
+    """
+    has_message(connection, queue)
+
+
+def may_use_temporary_queues(settings: StompQueue) -> bool:
+    with private_connection(settings) as connection:
+        try:
+            fence(connection, TEMPORARY_QUEUE)
+        except Silent:
+            raise
+        except Broken:
+            return False
+    return True
+
+
+def may_be_in_network(connection: Connection, settings: StompQueue) -> bool:
+    """False only if the broker lists its connections, and none of them belongs to a network connector."""
+    with connection.turn:
+        if connection.network is None or monotonic() - connection.network[0] > _NETWORK_KNOWN_FOR:
+            clients = _clients(connection, settings)
+            connection.network = monotonic(), not clients or any(map(_NETWORK_CLIENT.search, clients))
+        return connection.network[1]
+
+
+def _clients(beside: Connection, settings: StompQueue) -> list[bytes]:
+    """A new subscriber of the advisory topic gets a message for each connection. Empty if the broker does not tell."""
+    frames: list[Frame] = []
+    with private_connection(settings, beside) as connection:
+        name = connection.new_name()
+        connection.routes[name] = frames.extend
+        connection.subscribe(_CONNECTIONS, name, "auto")  # With a receipt, the broker would start to send only later.
+        try:
+            fence(connection, settings.address())
+        except Broken:
+            return []
+    return [frame[2] for frame in frames if b'"clientId"' in frame[2]]
 
 
 @contextlib.contextmanager
@@ -125,9 +183,9 @@ def frozen(connection: Connection, address: str) -> Iterator[None]:
 class Inspector:
     """Looks at doubtful messages on a connection apart, because the broker hangs up on most ObjectMessages."""
 
-    def __init__(self, settings: StompQueue) -> None:
+    def __init__(self, settings: StompQueue, beside: Link) -> None:
         self._settings = settings
-        self._link = Link(settings, "look")
+        self._link = Link(settings, "look", beside)
         self._singly = False
 
     def judge(self, ids: list[str]) -> dict[str, Verdict]:
@@ -144,8 +202,7 @@ class Inspector:
 
     def _look(self, connection: Connection, ids: list[str], verdicts: dict[str, Verdict]) -> None:
         missing = "it shows no body, and the broker does not find it by its id"
-        quoted = ",".join("'{}'".format(each.replace("'", "''")) for each in ids if mapping.is_native(each))
-        selector = {"selector": "JMSMessageID IN ({})".format(quoted or "''"), **TRANSFORM}
+        selector = with_ids(ids) | TRANSFORM
         self._singly = False
         try:
             for frame in browse(connection, self._settings.address(), len(ids) + 1, selector):
@@ -167,7 +224,8 @@ class Inspector:
 def peek(settings: StompQueue) -> Iterator[Message]:
     if settings.topic is not None:
         raise BridgeError(f"{settings.key}: a topic cannot be browsed, and reading it would use up a delivery")
-    link, inspector = Link(settings, "consume"), Inspector(settings)
+    link = Link(settings, "consume")
+    inspector = Inspector(settings, link)
     try:
         with as_outage(settings):
             require_sound(settings, "source")
@@ -178,7 +236,7 @@ def peek(settings: StompQueue) -> Iterator[Message]:
                 for frame in frames:
                     broker_id = frame[1].get("message-id", "")
                     found = inspector.judge([broker_id])[broker_id] if is_doubtful(frame) else b""
-                    message = mapping.to_message(frame[1], frame[2], False)
+                    message = mapping.to_message(frame[1], frame[2], False, connection.server.has_java_text)
                     if isinstance(found, str):
                         message.extras = {**message.extras, "stomp.held": found}
                     else:

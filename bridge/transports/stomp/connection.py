@@ -17,13 +17,15 @@ from bridge.secrets import Address, redact
 from bridge.settings import Tls
 from bridge.transports.shared import Shared
 from bridge.transports.stomp.frames import Broken, Frame, Reader
-from bridge.transports.stomp.settings import StompQueue
+from bridge.transports.stomp.settings import Role, StompQueue
+from bridge.transports.stomp.versions import Server
 from bridge.transports.stomp.wire import Wire
 
 ANSWER_TIMEOUT = 10.0
 _PORTS = {"stomp": 61613, "stomp+ssl": 61614}
 _USERS = 50
 _WORN = 64 * 2**20
+_ARTEMIS_REFUSAL = "AMQ339011"  # It goes on to quote the message, and gives no cause.
 
 Route = Callable[[list[Frame]], None]
 
@@ -39,7 +41,9 @@ class Silent(Broken):
 def complaint(frame: Frame) -> str:
     """An ERROR frame in one line."""
     text = frame[1].get("message") or frame[2].decode(errors="replace").strip().partition("\n")[0]
-    return redact(" ".join(text.split()))[:300] or "no reason given"
+    if text.startswith(_ARTEMIS_REFUSAL):
+        return "it is full, or the login has no permission to send; the broker's log says which"
+    return " ".join(redact(text).split())[:300] or "no reason given"
 
 
 class Mailbox:
@@ -81,7 +85,9 @@ class Connection(Protocol12):  # type: ignore[misc]
         super().__init__(wire)
         self.wire = wire
         self.routes: dict[str, Route] = {}
+        self.server = Server(is_artemis=False, version=None)
         self.artemis = False
+        self.network: tuple[float, bool] | None = None  # When Classic was asked whether it is in one, and the answer.
         self.links = 0  # users that it has ever had
         self.turn = threading.Lock()  # for users who must have the connection to themselves for a moment
         self.abandoned = 0  # bytes delivered to subscriptions that ended; Classic keeps them until we disconnect
@@ -104,7 +110,10 @@ class Connection(Protocol12):  # type: ignore[misc]
         self._greeting = None
         if answer.get("version") != "1.2":
             raise Broken("the server does not speak STOMP 1.2")
-        self.artemis = "Artemis" in answer.get("server", "Artemis")  # only Artemis can be told to hide its name
+        self.server = Server.from_greeting(answer)
+        self.artemis = self.server.is_artemis
+        if fault := self.server.fault(reads_topic=False):
+            raise Broken(fault)
         ours, theirs = calculate_heartbeats(answer.get("heart-beat", "0,0").replace(" ", "").split(","), pace)
         asked = int(answer.get("heart-beat", "0,0").partition(",")[2])
         if ours:
@@ -219,8 +228,11 @@ _shared: Shared[Connection] = Shared(_USERS)
 class Link:
     """One user's hold on a connection. Users share one only with others of the same purpose."""
 
-    def __init__(self, settings: StompQueue, purpose: Literal["consume", "produce", "look"]) -> None:
-        self._settings, self._purpose = settings, purpose
+    def __init__(
+        self, settings: StompQueue, purpose: Literal["consume", "produce", "look"], beside: "Link | None" = None
+    ) -> None:
+        """Of the url's hosts, a link `beside` another uses only the one that the other is connected to."""
+        self._settings, self._purpose, self._beside = settings, purpose, beside
         self._held: tuple[Hashable, Connection] | None = None
         self.alone = False  # set after a refusal, since a broker may hang up on everyone with it
 
@@ -231,6 +243,8 @@ class Link:
         self.release()
         settings = self._settings
         address = settings.url.address()
+        if self._beside and self._beside._held:
+            address = _only_host_of(self._beside._held[1], address)
         client_id = settings.owner if self._purpose == "consume" and settings.topic is not None else None
         key = address, settings.tls, settings.heartbeat, self._purpose, id(self) if self.alone or client_id else None
         connection = _shared.acquire(key, lambda: _connect(settings, address, client_id))
@@ -251,6 +265,18 @@ class Link:
             _shared.release(*held)
 
 
+def _only_host_of(connection: Connection, address: Address) -> Address:
+    return address._replace(hosts=(connection.wire.current_host_and_port,))
+
+
+@contextlib.contextmanager
+def private_connection(settings: StompQueue, beside: Connection | None = None) -> Iterator[Connection]:
+    """For trying what the broker may refuse, since it then hangs up."""
+    address = settings.url.address()
+    with contextlib.closing(_connect(settings, _only_host_of(beside, address) if beside else address, None)) as private:
+        yield private
+
+
 @contextlib.contextmanager
 def as_outage(settings: StompQueue) -> Iterator[None]:
     try:
@@ -261,7 +287,7 @@ def as_outage(settings: StompQueue) -> Iterator[None]:
         raise Down(str(error)) from None
 
 
-def require_sound(settings: StompQueue, role: Literal["source", "destination"]) -> None:
+def require_sound(settings: StompQueue, role: Role) -> None:
     """For callers that skipped `check`: a name with a comma or a wildcard would reach other queues."""
     if faults := settings.faults(role):
         raise Broken(faults[0])

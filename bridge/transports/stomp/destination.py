@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from bridge.contracts import SKIPPED, Delivery, Destination, Done, Down, Outcome, Reject, Report, Unavailable, Unknown
-from bridge.transports.stomp import mapping
-from bridge.transports.stomp.connection import Connection, Link, as_outage, complaint, require_sound
-from bridge.transports.stomp.frames import Frame, escape
+from bridge.transports.stomp import mapping, routing
+from bridge.transports.stomp.connection import Connection, Link, Refused, as_outage, complaint, require_sound
+from bridge.transports.stomp.frames import Broken, Frame, escape
 from bridge.transports.stomp.settings import StompQueue
 
 _BATCH = 500
@@ -22,7 +22,6 @@ _private = threading.Semaphore(8)  # destinations that get a connection of their
 _TOO_LARGE = re.compile(r"maximum (frame size|data length)")
 _NEVER = re.compile(r"too (big|large)", re.I)
 _NOT_NOW = re.compile(r"not authori[sz]ed|permission|is full|limit reached|usage manager|does not exist", re.I)
-_ARTEMIS_REFUSAL = "AMQ339011"  # goes on to quote the message, and gives no cause
 _SPACE_CAME = "completed while waiting for space"
 
 
@@ -35,6 +34,7 @@ class _Batch:
     end: int = 0  # of its frames in the connection's stream
     accepted: int = 0  # SENDs known to have passed
     brisk: bool = False  # only the last asks for a receipt
+    is_routed: bool = True  # on Artemis, only once the broker has shown a queue that takes it
     committing: bool = False
 
 
@@ -51,6 +51,7 @@ class StompDestination(Destination):
         self._link = Link(settings, "produce")
         self._lock = threading.Lock()
         self._connection: Connection | None = None
+        self._route_check: routing.RouteCheck | None = None
         self._waiting: deque[Delivery] = deque()
         self._batches: deque[_Batch] = deque()
         self._fault: str | None = None
@@ -66,10 +67,18 @@ class StompDestination(Destination):
             self._is_private = self._is_private or _private.acquire(blocking=False)
             self._link.alone = self._is_private or self._had_trouble
             connection = self._link.connect()
+            if connection.artemis and settings.verify_routing:
+                try:
+                    self._route_check = routing.RouteCheck(connection, settings, self._hear_route)
+                except Refused:
+                    self._had_trouble = True
+                    raise
         self._report, self._fault, self._connection = report, None, connection
-        self._opening = f"SEND\ndestination:{escape(settings.address(connection.artemis))}\n"
         if connection.artemis:
-            self._opening += f"destination-type:{'ANYCAST' if settings.topic is None else 'MULTICAST'}\n"
+            route = self._route_check.route if self._route_check else routing.as_written(settings)
+            self._opening = f"SEND\ndestination:{escape(route.destination)}\ndestination-type:{route.routing_type}\n"
+        else:
+            self._opening = f"SEND\ndestination:{escape(settings.address())}\n"
 
     def submit(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
@@ -93,7 +102,9 @@ class StompDestination(Destination):
             self._abort()
             while self._batches:
                 self._forget(self._batches.pop())
-            self._connection = None
+            if self._route_check:
+                self._route_check.close()
+            self._connection = self._route_check = None
         self._link.release()
         if self._is_private:
             self._is_private = False
@@ -102,7 +113,8 @@ class StompDestination(Destination):
     def _advance(self) -> None:
         connection = self._connection
         if connection and not connection.wire.fault and not self._fault:
-            if self._batches and not (first := self._batches[0]).committing and first.accepted == len(first.sizes):
+            first = self._batches[0] if self._batches else None
+            if first and not first.committing and first.accepted == len(first.sizes) and first.is_routed:
                 first.committing = True
                 connection.commit(first.transaction, receipt=first.name)
             # Artemis hangs up on a SEND that it refuses, which would leave the commit before it in doubt.
@@ -119,6 +131,7 @@ class StompDestination(Destination):
         spare = connection.spare_transactions
         with connection.turn:
             batch = _Batch(connection.new_name(), spare.pop() if spare else connection.new_name())
+        java_text = connection.server.has_java_text
         batch.brisk = self._room == _BATCH_BYTES and self._link.alone and not connection.artemis
         opening = f"{self._opening}transaction:{batch.transaction}\n".encode()
         asking = f"receipt:{batch.name}.%d\n".encode()
@@ -127,7 +140,7 @@ class StompDestination(Destination):
             delivery = self._waiting.popleft()
             body = delivery.message.body or b""
             try:
-                lines = mapping.to_lines(mapping.to_headers(delivery.message, connection.artemis))
+                lines = mapping.to_lines(mapping.to_headers(delivery.message, connection.artemis, java_text))
                 size = len(opening) + len(lines) + len(body)
                 if size > self._settings.max_message_size:
                     raise Reject(f"it has {size:,} bytes; max_message_size is {self._settings.max_message_size:,}")
@@ -148,6 +161,9 @@ class StompDestination(Destination):
         connection.routes[batch.name] = lambda frames: self._hear(batch, frames)
         connection.wire.send(b"".join(parts))
         batch.end = connection.wire.queued
+        if self._route_check:
+            batch.is_routed = False
+            self._route_check.ask()
         if connection.wire.fault:  # its last tick may have come before the route was there
             self._lose(connection.wire.fault)
 
@@ -171,6 +187,23 @@ class StompDestination(Destination):
                 self._stalled()
             self._advance()
 
+    def _hear_route(self, frames: list[Frame]) -> None:
+        """On Artemis one batch is under way at a time, and the latest question is about that one."""
+        with self._lock:
+            for frame in frames:
+                if not self._route_check or not self._batches or self._batches[0].is_routed:
+                    return
+                try:
+                    passed = self._route_check.passed(frame)
+                except Broken as error:
+                    self._fail(str(error))
+                    return
+                if passed:
+                    self._batches[0].is_routed = True
+                elif passed is not None:
+                    self._waiting.extendleft(reversed(self._abort()))
+                self._advance()
+
     def _committed(self) -> None:
         batch = self._batches.popleft()
         self._forget(batch, reusable=True)
@@ -192,8 +225,6 @@ class StompDestination(Destination):
             self._waiting.extendleft(reversed(self._abort()))
             return
         self._had_trouble = True
-        if reason.startswith(_ARTEMIS_REFUSAL):
-            reason = "it is full, or the login has no permission to send; the broker's log says which"
         if _NOT_NOW.search(reason):
             self._make_room()
             self._fail(f"{self._settings.address(self._connection.artemis)} refuses messages: {reason}")

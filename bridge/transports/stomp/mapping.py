@@ -1,5 +1,6 @@
 """A message as STOMP headers and a body, and back."""
 
+import contextlib
 import re
 from datetime import datetime
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import Any
 
 from bridge import values
 from bridge.contracts import Reject
-from bridge.message import Message, from_millis, to_millis
+from bridge.message import Message, Origin, from_millis, to_millis
 from bridge.transports import envelope
 from bridge.transports.stomp.frames import REPEAT, escape
 
@@ -32,6 +33,11 @@ _TAKEN_PREFIXES = ("JMS", "AMQ_", "_AMQ", "__AMQ", "__HDR_")
 _JMS_BOOKKEEPING = ("__AMQ_CID", "__HDR_")  # what Artemis adds to a message from a JMS client
 _MANGLED = re.compile("[\0\ud800-\udfff\U00010000-\U0010ffff]")
 _REPLY_TO = re.compile(r"/(queue|topic)/[\w.-]+|/remote-temp-(queue|topic)/ID:[\w.:-]+:\d{1,9}|[\w.:-]+")
+_CLASSIC_DESTINATION = re.compile(r"/(queue|topic)/([\w.-]+)")
+_ARTEMIS_DESTINATION = re.compile(r"(queue|topic)://([\w.-]+)")
+_BEYOND_JAVA_CHAR = re.compile(rb"[\xf0-\xf4]")  # In UTF-8, the first byte of a character beyond U+FFFF.
+_JAVA_ARRAY = re.compile(r"\[B@[0-9a-f]{1,8}")  # What Artemis shows in place of a property's bytes.
+_AMQP_FIELDS = {"JMS_AMQP_ContentType": "content_type", "JMS_AMQP_ContentEncoding": "content_encoding"}
 _PRIORITIES = {str(priority): priority for priority in range(10)}
 _MILLIS = range(10**11, 253402300800000)  # from 1973: a smaller number is some producer's own property
 _MAX_HEADERS = 990  # Classic hangs up beyond 1000
@@ -52,8 +58,8 @@ def is_native(text: str) -> bool:
     return len(text) <= 3000 and ("\0" not in text if text.isascii() else not _MANGLED.search(text))
 
 
-def _is_sendable_text(body: bytes) -> bool:
-    if b"\0" in body:
+def _is_sendable_text(body: bytes, java_text: bool) -> bool:
+    if b"\0" in body or (java_text and _BEYOND_JAVA_CHAR.search(body)):
         return False
     try:
         return body.isascii() or bool(body.decode())
@@ -61,12 +67,12 @@ def _is_sendable_text(body: bytes) -> bool:
         return False
 
 
-def to_headers(message: Message, artemis: bool) -> dict[str, str]:
-    """Not escaped yet. Raises Reject for a message that the broker would not keep."""
+def to_headers(message: Message, artemis: bool, java_text: bool = False) -> dict[str, str]:
+    """Not escaped yet. Raises Reject for a message that the broker would not keep. See `Server.has_java_text`."""
     headers = {"persistent": "true"}
     fields = _put_fields(message, headers, artemis)
     body = message.body
-    if body is None or not (message.is_text and _is_sendable_text(body)):
+    if body is None or not (message.is_text and _is_sendable_text(body, java_text)):
         headers["content-length"] = str(len(body or b""))  # this is what makes it a BytesMessage
         if message.is_text:
             fields.append("is_text")
@@ -109,9 +115,9 @@ def _put_fields(message: Message, headers: dict[str, str], artemis: bool) -> lis
             else:
                 fields.append(field)
     if message.reply_to is not None:
-        if is_native(message.reply_to) and _REPLY_TO.fullmatch(message.reply_to):
-            headers["reply-to"] = message.reply_to
-        else:
+        if (reply_to := _reply_to(message.reply_to, message.origin, artemis)) is not None:
+            headers["reply-to"] = reply_to
+        if reply_to != message.reply_to:
             fields.append("reply_to")
     if message.priority is not None:
         headers["priority"] = str(min(max(message.priority, 0), 9))
@@ -138,6 +144,19 @@ def _put_fields(message: Message, headers: dict[str, str], artemis: bool) -> lis
     if message.extras:
         fields.append("extras")
     return fields
+
+
+def _reply_to(text: str, origin: Origin | None, artemis: bool) -> str | None:
+    """The header from which this broker's JMS consumers get the right JMSReplyTo. The two brokers spell it apart."""
+    if not is_native(text):
+        return None
+    if found := _ARTEMIS_DESTINATION.fullmatch(text):
+        return text if artemis else f"/{found[1]}/{found[2]}"
+    # STOMP clients of an Artemis with prefixes use Classic's spelling too, and expect it back.
+    is_from_classic = origin and (origin.id or "").startswith("ID:") and (origin.destination or "").startswith("/")
+    if artemis and is_from_classic and (found := _CLASSIC_DESTINATION.fullmatch(text)):
+        return f"{found[1]}://{found[2]}"
+    return text if _REPLY_TO.fullmatch(text) else None
 
 
 def _put_time(headers: dict[str, str], name: str, moment: datetime) -> bool:
@@ -176,7 +195,16 @@ def is_from_jms(headers: dict[str, str]) -> bool:
     return any(name.startswith(_JMS_BOOKKEEPING) for name in headers)
 
 
-def to_message(headers: dict[str, Any], body: bytes, artemis: bool) -> Message:
+def _from_java_text(body: bytes) -> bytes:
+    """Java writes NUL in two bytes, and a character beyond U+FFFF as two surrogates of three bytes each."""
+    if b"\xed" in body or b"\xc0" in body:
+        with contextlib.suppress(UnicodeError):
+            text = body.replace(b"\xc0\x80", b"\0").decode(errors="surrogatepass")
+            return text.encode("utf-16-be", "surrogatepass").decode("utf-16-be").encode()
+    return body
+
+
+def to_message(headers: dict[str, Any], body: bytes, artemis: bool, java_text: bool = False) -> Message:
     """Uses up `headers`. On Classic a JMS property can replace a header: what makes no sense stays a parameter."""
     pop = headers.pop
     is_text = artemis and is_artemis_text(headers)
@@ -184,6 +212,8 @@ def to_message(headers: dict[str, Any], body: bytes, artemis: bool) -> Message:
         del headers["content-length"]
     else:
         is_text = True
+        if java_text:
+            body = _from_java_text(body)
     message = Message(
         body,
         headers,
@@ -240,7 +270,13 @@ def _read_artemis(message: Message) -> None:
     if not is_from_jms(headers):  # Artemis stores these two from a STOMP producer's frame
         headers.pop("receipt", None)
         headers.pop("transaction", None)
-    for name in [name for name in headers if name.startswith((REPEAT, *_JMS_BOOKKEEPING))]:
-        value = headers.pop(name)
+    for name in [name for name in headers if name.startswith((REPEAT, "_AMQ", "JMS_AMQP_C", *_JMS_BOOKKEEPING))]:
         if name.startswith(REPEAT):
-            headers.setdefault(name[1:], value)
+            headers.setdefault(name[1:], headers.pop(name))
+        elif name in _AMQP_FIELDS:
+            if getattr(message, _AMQP_FIELDS[name]) is None:
+                setattr(message, _AMQP_FIELDS[name], headers.pop(name))
+        # The broker's own bytes, such as a duplicate id, show as an address in its memory. That can differ at each
+        # delivery, which would keep a receipt from matching.
+        elif name.startswith(_JMS_BOOKKEEPING) or _JAVA_ARRAY.fullmatch(headers[name]):
+            del headers[name]

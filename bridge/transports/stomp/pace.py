@@ -18,7 +18,9 @@ class Pace:
     can be returned in order only while none of those is waiting, which a window of `constant` size makes sure of.
     """
 
-    def __init__(self, constant: bool) -> None:
+    def __init__(self, constant: bool, sole: bool) -> None:
+        """A `sole` consumer cannot add a second subscription and leaves nothing to others, so it takes what fits."""
+        self._sole = sole
         self.wanted = 64
         self.size = 0.0  # a moving mean of the frames' bytes
         self.returned = 0  # at most this many came back earlier and are ahead of the present subscription's first
@@ -47,6 +49,8 @@ class Pace:
         # A cumulative ack cannot pass an unfinished message, so it suits only a rule that settles in order. Nor can
         # it pass a held one: all behind that must be returned.
         cumulative = count >= max(_BULK, self.returned - arrived) and self._streak >= self._proof and not held
+        if self._sole and self.size:
+            return Terms(min(max(2, fitting), MAX_WINDOW), 2 * held, cumulative, transformed)
         return Terms(count if cumulative else min(count, _SINGLE_ACK_WINDOW), 2 * held, cumulative, transformed)
 
     def may_return(self, subscription: Subscription) -> bool:

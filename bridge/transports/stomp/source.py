@@ -2,50 +2,49 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from time import monotonic
 
 from bridge.contracts import Delivery, Source, Unavailable
 from bridge.message import Origin
-from bridge.transports.stomp import artemis, classic, mapping
+from bridge.transports.stomp import artemis, classic, mapping, routing
 from bridge.transports.stomp.classic import Verdict
-from bridge.transports.stomp.connection import Link, Refused, as_outage, require_sound
+from bridge.transports.stomp.connection import Connection, Link, Refused, Silent, as_outage, require_sound
+from bridge.transports.stomp.drain import ArtemisDrain, ClassicDrain
 from bridge.transports.stomp.frames import Broken, Frame
 from bridge.transports.stomp.intake import Intake
+from bridge.transports.stomp.management import managing
 from bridge.transports.stomp.settings import StompQueue
-from bridge.transports.stomp.subscription import Subscription
+from bridge.transports.stomp.subscription import Subscription, is_redelivered
 
-_QUIET = 1.0
 _BEHIND_OBJECT = "it shows no body, and an ObjectMessage in this subscription keeps the broker from telling more"
-_STRANDED = "Artemis mislaid it when a connection dropped, and will deliver it once the broker is restarted"
-_UNVERIFIED = (
-    "Artemis does not tell whether a text from JMS is a garbled StreamMessage (that takes the manage permission and "
-    "room on its disk; if none is ever sent, set verify_text = false)"
-)
-_UNSEEN = "Artemis cannot convert it for STOMP and never showed it; it may be a JMS StreamMessage"
+_LINE_WAITS = "the rule keeps order, so every message behind this one waits until it is removed"
 
 
 class StompSource(Source):
     def __init__(self, settings: StompQueue, exclusive: bool) -> None:
         self._settings, self._exclusive = settings, exclusive
         self._link = Link(settings, "consume")
-        self._inspector = classic.Inspector(settings)
-        self._counters = artemis.Counters(settings)
-        self._impostors = artemis.Impostors(settings)
+        self._inspector = classic.Inspector(settings, self._link)
+        self._counters = artemis.Counters(settings, self._link)
+        self._impostors = artemis.Impostors(settings, self._counters)
+        self._route = routing.as_written(settings)
+        self._node = ""  # The id of an Artemis broker, which a backup shares with its primary.
         self._intake: Intake | None = None
         self._wanted: int | None = None
         self._held: dict[str, tuple[str, int]] = {}  # by id: why, and how much of a window it takes up
-        self._unseen = 0
-        self._stranded = 0, 0  # at the last two looks; one alone may fall in the middle of a handover
-        self._quiet: tuple[object, float] = None, 0.0  # a state of the subscription, and since when
         # A durable subscription has no browser, so it asks for the transformation itself once there is a need.
         self._transform_breaks = self._transform_untried = False
 
     def open(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
-        self._held, self._unseen, self._stranded = {}, 0, (0, 0)
-        with as_outage(self._settings):
-            require_sound(self._settings, "source")
-            self._intake = Intake(self._settings, self._exclusive, self._link, self._counters, wake)
+        settings, self._wake, self._held = self._settings, wake, {}
+        self._classic_drain, self._artemis_drain = ClassicDrain(settings), ArtemisDrain(self._counters)
+        with as_outage(settings):
+            require_sound(settings, "source")
+            connection = self._link.connect()
+            if fault := connection.server.fault(reads_topic=settings.topic is not None):
+                raise Broken(fault)
+            if connection.artemis:
+                self._find_queue()
+            self._intake = Intake(settings, self._exclusive, self._link, self._counters, self._route, wake)
             self._transform_breaks, self._transform_untried = self._transform_untried, False
             if self._wanted:
                 self.want(self._wanted)
@@ -53,43 +52,68 @@ class StompSource(Source):
                 self._intake.start()
             except Refused as error:
                 self._link.alone = True
-                raise Broken(f"cannot read {self._settings.address()}: {error}") from None
+                raise Broken(f"cannot read {settings.address()}: {error}") from None
+
+    def _find_queue(self) -> None:
+        """A broker whose disk is full answers no question, yet must be read. What it said last then still counts."""
+        with contextlib.suppress(Refused, Silent, ValueError), self._counters.connected() as connection:  # noqa: SIM117
+            with managing(connection) as management:
+                self._route = routing.resolve(management, self._settings, "source")
+                self._node = management.ask("broker", "nodeID")
+        self._counters.queue = self._route.queue
+        self._counters.close()
 
     def want(self, count: int) -> None:
         self._wanted = max(1, count)
         if self._intake:
             self._intake.pace.wanted = self._wanted
 
+    @property
+    def _line_waits(self) -> bool:
+        return self._exclusive and bool(self._held)
+
     def take(self, count: int, size: int) -> list[Delivery]:
         with as_outage(self._settings):
             intake = self._opened()
-            subscription = intake.ready()
-            if not subscription or not (frames := subscription.pop(count, size)):
+            if self._line_waits:
+                intake.current()
                 return []
-            intake.pace.saw(len(frames), sum([frame[3] for frame in frames]))
-            try:
-                impostors = self._impostors.among(frames) if intake.on_artemis else {}
-            except Broken as error:  # the subscription stays, since a reconnect would count as a delivery
-                subscription.put_back(frames)
-                raise Unavailable(f"{self._settings.key}: {_UNVERIFIED}: {error}") from None
-            try:
-                deliveries = self._read(subscription, frames, impostors)
-            except Broken as error:
-                subscription.blocked = True  # or a cumulative ack could cover the frames in hand
-                raise Broken(f"cannot look at a message that shows no body: {error}") from None
-            if len(deliveries) < len(frames):
+            subscription = intake.ready(is_hungry=count > 0)
+            return self._take_from(subscription, count, size) if subscription else []
+
+    def take_at_risk(self, size: int) -> list[Delivery]:
+        if self._intake and self._intake.on_artemis and not self._line_waits:
+            for subscription in self._intake.subscriptions():
+                if count := subscription.count_at_risk():
+                    with as_outage(self._settings):
+                        return self._take_from(subscription, count, size)
+        return []
+
+    def _take_from(self, subscription: Subscription, count: int, size: int) -> list[Delivery]:
+        intake = self._opened()
+        if not (frames := subscription.pop(count, size)):
+            return []
+        intake.pace.saw(len(frames), sum([frame[3] for frame in frames]))
+        try:
+            impostors = self._impostors.among(frames, self._exclusive) if intake.on_artemis else {}
+        except Broken as error:  # the subscription stays, since a reconnect would count as a delivery
+            subscription.put_back(frames)
+            raise Unavailable(f"{self._settings.key}: {artemis.UNVERIFIED}: {error}") from None
+        try:
+            deliveries = self._read(subscription, frames, impostors, size)
+        except Broken as error:
+            subscription.blocked = True  # or a cumulative ack could cover the frames in hand
+            raise Broken(f"cannot look at a message that shows no body: {error}") from None
+        if len(deliveries) < len(frames):
+            if not self._exclusive:
                 intake.held_room = sum(room for _, room in self._held.values())
-                self._wake()  # there may be more behind them
-            intake.stir(subscription, at_once=len(deliveries) < len(frames))
-            return deliveries
+            self._wake()  # there may be more behind them
+        intake.stir(subscription, at_once=len(deliveries) < len(frames))
+        return deliveries
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         with as_outage(self._settings):
-            intake = self._opened()
-            if subscription := intake.current():
-                intake.pace.acked(len(deliveries), subscription.ack([delivery.handle for delivery in deliveries]))
-                if not subscription.unsettled and (subscription.inbox or subscription.is_waiting()):
-                    self._wake()  # a change of terms may have been waiting for this
+            self._opened().ack([delivery.handle for delivery in deliveries])
 
     def close(self) -> None:
         intake, self._intake = self._intake, None
@@ -98,65 +122,126 @@ class StompSource(Source):
         self._link.release()
         self._inspector.close()
         self._counters.close()
-        self._impostors.close()
+        self._impostors.forget()
 
     def held(self) -> list[str]:
         lines = [f"{name}: {reason}" for name, (reason, _) in list(self._held.items())]
-        return lines + [f"a message: {_UNSEEN}"] * self._unseen + [f"a message: {_STRANDED}"] * min(self._stranded)
+        if not self._line_waits and self._intake:
+            lines += self._artemis_drain.held()
+        return [f"{line}; {_LINE_WAITS}" for line in lines] if self._exclusive else lines
 
     def backlog(self) -> int | None:
-        counts = self._intake and self._intake.on_artemis and self._counters.read("messageCount")
-        self._look_for_stranded(bool(counts and counts[0]))
-        return counts[0] if counts else None
+        if not (intake := self._intake):
+            return None
+        with as_outage(self._settings):
+            if self._line_waits:
+                self._resume_if_removed(intake)
+            return self._artemis_drain.backlog(intake.current()) if intake.on_artemis else None
 
-    def _look_for_stranded(self, has_messages: bool) -> None:
-        self._stranded = self._stranded[1], self._counters.stranded() if has_messages else 0
+    def _resume_if_removed(self, intake: Intake) -> None:
+        """An operator can move or delete the held message in the broker's console, and no consumer is told."""
+        if intake.on_classic_queue:
+            subscription = intake.current()
+            if subscription and not classic.has_message(intake.connection, self._settings.address(), *self._held):
+                self._held, subscription.blocked = {}, True
+                self._wake()
+        elif intake.on_artemis and (first := self._counters.first()) is not None:
+            if not intake.is_suspended:
+                # The console cannot reach a message that a consumer has, and each lost connection would count.
+                intake.suspend()
+            elif first not in self._held:
+                self._held, intake.is_suspended = {}, False
+                self._impostors.forget()
+                self._wake()
 
     def drained(self) -> bool:
         with as_outage(self._settings):
             intake = self._opened()
-            intake.ready()
+            if self._line_waits:
+                return True
+            intake.ready(is_hungry=False)
             subscription = intake.current()
-            if subscription and not self._is_idle(subscription):
+            if len(intake.subscriptions()) > 1 or (subscription and not subscription.is_idle()):
                 return False
-            if intake.on_classic_queue:
-                return self._is_queue_drained(intake)
             if not subscription or intake.on_artemis:
-                return self._is_artemis_drained(subscription)
-            classic.fence(intake.connection)  # the broker refills a durable subscription as it takes each ack
-            return self._is_idle(subscription)
+                return self._artemis_drain.is_drained(subscription)
+            if not intake.on_classic_queue:
+                return self._classic_drain.is_subscription_drained(subscription)
+            if (left := self._classic_drain.left_in_queue(subscription, self._held, len(self._held))) is None:
+                return False
+            self._held = {name: why for name, why in self._held.items() if name in left}
+            intake.held_room = len(left)
+            return True
 
     def _opened(self) -> Intake:
         if not self._intake:
             raise Broken("not connected")
         return self._intake
 
-    def _read(self, subscription: Subscription, frames: list[Frame], impostors: dict[str, str]) -> list[Delivery]:
-        on_artemis, label = subscription.connection.artemis, self._settings.label
+    def _places(self, connection: Connection) -> tuple[str, str]:
+        """How an identity starts, and how it started in the receipts of release 0.1.0.
+
+        Classic's message ids are unique across brokers, and a message keeps its id when a standby takes over or a
+        network forwards it. Artemis numbers its messages, so there the broker's id is a part.
+        """
+        settings = self._settings
+        address = settings.address(connection.artemis)
+        former = f"{address} {settings.owner}" if settings.subscription else address
+        if connection.artemis:
+            return f"{self._node} {self._route.queue}".lstrip(), former
+        if settings.owner == settings.default_owner:  # It holds the subscription's name already.
+            return former, former
+        return f"{address} {settings.owner!r} {settings.subscription!r}", former
+
+    def _read(
+        self, subscription: Subscription, frames: list[Frame], impostors: dict[str, artemis.Hold], room: int
+    ) -> list[Delivery]:
+        connection = subscription.connection
+        on_artemis, label, has_java_text = connection.artemis, self._settings.label, connection.server.has_java_text
         bodies: dict[str, bytes] = {}
         if on_artemis or subscription.terms.transformed or not all([frame[2] for frame in frames]):  # noqa: C419
             frames = self._sift(subscription, frames, bodies, impostors)
-        address = self._settings.address(on_artemis)
-        place = f"{address} {self._settings.owner}" if self._settings.subscription else address
+        address = self._settings.address(on_artemis and self._settings.topic is None)
+        place, former_place = self._places(connection)
         handle_header = "message-id" if on_artemis else "ack"  # on Artemis a property can hide `ack`
         deliveries = []
-        for _, headers, body, size in frames:
+        for frame in frames:
+            _, headers, body, size = frame
             handle, stamp = headers[handle_header], headers.get("timestamp", "0")
             name = artemis.number(headers) if on_artemis else headers.get("message-id", "")
-            message = mapping.to_message(headers, body, on_artemis)
+            is_back = is_redelivered(frame)
+            is_compressed = on_artemis and artemis.COMPRESSED in headers
+            message = mapping.to_message(headers, body, on_artemis, has_java_text)
             if bodies and handle in bodies:
                 classic.fill(message, bodies[handle])
                 size += len(bodies[handle])
             if message.origin is None:
                 message.origin = Origin(label, name, address)
-            # Artemis numbers its messages, and only the time tells those of two brokers apart.
-            is_unique = stamp != "0" if on_artemis else name[:3] == "ID:"
-            deliveries.append(Delivery(message, handle, size, f"{place} {name} {stamp}" if is_unique else None))
-        subscription.hand_out([delivery.handle for delivery in deliveries])
+            # Without the broker's id, only the time tells the messages of two Artemis brokers apart.
+            is_unique = (self._node or stamp != "0") if on_artemis else name[:3] == "ID:"
+            delivery = Delivery(message, handle, size, f"{place} {name} {stamp}" if is_unique else None)
+            deliveries.append(delivery)
+            if is_back:
+                # Artemis counts a delivery at each lost connection, and its limit cannot be seen from here.
+                delivery.at_risk = on_artemis
+                if is_unique and place != former_place:
+                    delivery.former_identity = f"{former_place} {name} {stamp}"
+            if is_compressed:
+                artemis.inflate(delivery)
+                if (room := room - delivery.size) < 0:
+                    subscription.put_back(frames[len(deliveries) :])
+                    if self._line_waits and len(deliveries) < len(frames):  # The line has not reached it yet.
+                        self._held = {}
+                    break
+        subscription.hand_out([delivery.handle for delivery in deliveries], [frame[3] for frame in frames])
         return deliveries
 
     def _sift(
-        self, subscription: Subscription, frames: list[Frame], bodies: dict[str, bytes], impostors: dict[str, str]
+        self,
+        subscription: Subscription,
+        frames: list[Frame],
+        bodies: dict[str, bytes],
+        impostors: dict[str, artemis.Hold],
     ) -> list[Frame]:
         """The frames to deliver now; `bodies` gets those that had to be looked up."""
         connection, terms = subscription.connection, subscription.terms
@@ -173,7 +258,7 @@ class StompSource(Source):
         if not doubtful:
             return frames
         verdicts = self._judge(subscription, {name: doubtful[name] for name in doubtful if name not in self._held})
-        verdicts |= impostors
+        verdicts |= {name: hold.reason for name, hold in impostors.items()}
         passed = []
         for index, (name, frame) in enumerate(zip(names, frames, strict=True)):
             if name is not None:
@@ -181,7 +266,10 @@ class StompSource(Source):
                 verdict = self._held[name][0] if name in self._held else verdicts.get(name)
                 room = frame[3] + 2 if connection.artemis else 1
                 if isinstance(verdict, str):
-                    self._held[name] = verdict, room
+                    self._held[impostors[name].number if name in impostors else name] = verdict, room
+                if self._line_waits:
+                    subscription.put_back(frames[index:])
+                    break
                 if verdict is None or (isinstance(verdict, str) and terms.cumulative):
                     subscription.blocked = verdict is not None or self._opened().transform != terms.transformed
                     subscription.put_back(frames[index:])
@@ -207,45 +295,3 @@ class StompSource(Source):
         if doubtful:
             self._opened().transform = self._transform_untried = True
         return {}
-
-    def _is_idle(self, subscription: Subscription) -> bool:
-        """Has it nothing in hand, and room for more?"""
-        if subscription.inbox or subscription.unsettled or subscription.is_waiting():
-            return False
-        return sum(subscription.held.values()) < subscription.terms.window + subscription.terms.spare
-
-    def _is_queue_drained(self, intake: Intake) -> bool:
-        connection, left = intake.connection, set()
-        with contextlib.closing(classic.browse(connection, self._settings.address(), 1 + len(self._held))) as frames:
-            for frame in frames:
-                name = frame[1].get("message-id", "")
-                if frame[2] or name not in self._held:
-                    return False
-                left.add(name)
-        self._held = {name: why for name, why in self._held.items() if name in left}
-        intake.held_room = len(left)
-        return True
-
-    def _is_artemis_drained(self, subscription: Subscription | None) -> bool:
-        if subscription:
-            with subscription.connection.mailbox() as (name, mailbox):
-                subscription.connection.echo(name)  # our acknowledgements have been counted
-                mailbox.get()
-        counts = self._counters.read("messageCount", "scheduledCount", "deliveringCount", "consumerCount")
-        self._look_for_stranded(bool(counts and counts[0]))
-        stranded = min(self._stranded)
-        if not subscription:
-            return bool(stranded or (counts and counts[0] == counts[1]))
-        state = subscription.name, subscription.received, counts
-        if state != self._quiet[0]:
-            self._quiet = state, monotonic()
-        is_quiet = monotonic() - self._quiet[1] > _QUIET and self._is_idle(subscription)
-        if counts is None:
-            return is_quiet
-        total, scheduled, delivering, consumers = counts
-        extra = total - scheduled - len(subscription.held) - stranded
-        # What counts as delivered to the only consumer, yet never came, is what the broker failed to convert.
-        if extra > 0 and not (is_quiet and consumers == 1 and delivering == total - scheduled):
-            return False
-        self._unseen = max(0, extra)
-        return True

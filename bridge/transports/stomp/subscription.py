@@ -26,6 +26,10 @@ class Terms(NamedTuple):
     transformed: bool = False
 
 
+def is_redelivered(frame: Frame) -> bool:
+    return frame[1].get("redelivered") == "true"
+
+
 class Subscription:
     def __init__(self, connection: Connection, terms: Terms, wake: Callable[[], None]) -> None:
         self.connection, self.terms, self._wake = connection, terms, wake
@@ -38,10 +42,12 @@ class Subscription:
         self.stirred_at = 0  # how many had arrived when the broker last had a reason to read on
         self.busy_at = monotonic()
         self.held: dict[str, int] = {}  # by id, how much of the window each takes up
-        self.unsettled: dict[str, None] = {}  # ack ids of what was handed out, in order
+        self.unsettled: dict[str, int] = {}  # the bytes of what was handed out, by ack id and in order
         self.overflowed = False  # all frames from some point on were dropped
+        self._has_redelivered = False  # on Artemis, the inbox may hold a message that was delivered before
         self.blocked = False  # the next frame needs other terms
         self.alarm = float("inf")  # when to wake the worker even if nothing arrives
+        self.stuck_alarm = float("inf")  # the same, for a window that stays full
         self.withholding = False  # no acks go out, so that the broker does not refill the window
         self._withheld: list[str] = []
         self._popped = self._dropped = 0
@@ -54,7 +60,6 @@ class Subscription:
         window = str(min(terms.window + terms.spare, 2**31 - 1))
         if connection.artemis:
             headers["consumer-window-size"] = window
-            headers["subscription-type"] = "ANYCAST" if settings.topic is None else "MULTICAST"
         else:
             headers["activemq.prefetchSize"] = window
             # Or UNSUBSCRIBE counts as a failed delivery, and after six a Java consumer makes the message a dead letter.
@@ -66,14 +71,17 @@ class Subscription:
         connection.routes[self.name] = self._receive
         connection.ask("SUBSCRIBE", headers)
 
-    def stop(self, timeout: float = ANSWER_TIMEOUT) -> None:
-        """Leaves a durable subscription in place, since the frame does not name it."""
+    def stop(self, timeout: float | None = ANSWER_TIMEOUT) -> None:
+        """Leaves a durable subscription in place, since the frame does not name it. None does not wait at all."""
         if self.connection.routes.pop(self.name, None):
             if not self.connection.artemis:
                 self.connection.abandoned += self.received - self._popped + self._dropped
             self.inbox.clear()
             self.flush()
-            self.connection.ask("UNSUBSCRIBE", {"id": self.name}, timeout)
+            if timeout is None:
+                self.connection.unsubscribe(self.name)
+            else:
+                self.connection.ask("UNSUBSCRIBE", {"id": self.name}, timeout)
 
     def _receive(self, frames: list[Frame]) -> None:
         if frames:
@@ -87,8 +95,12 @@ class Subscription:
             else:
                 self.received += size
                 self.inbox.extend(frames)
+                if self.connection.artemis and any(map(is_redelivered, frames)):
+                    self._has_redelivered = True
         elif monotonic() > self.alarm:
             self.alarm = float("inf")
+        elif monotonic() > self.stuck_alarm:
+            self.stuck_alarm = float("inf")
         elif not self.connection.wire.fault:
             return
         self._wake()
@@ -103,12 +115,23 @@ class Subscription:
         self._popped += total
         return frames
 
+    def count_at_risk(self) -> int:
+        """How many frames of the inbox lead up to the last one that Artemis has delivered before."""
+        if not self._has_redelivered:
+            return 0
+        self._has_redelivered = False  # First, since the connection's thread may add such a frame meanwhile.
+        count = max((at for at, frame in enumerate(list(self.inbox), 1) if is_redelivered(frame)), default=0)
+        if count:
+            self._has_redelivered = True
+        return count
+
     def put_back(self, frames: list[Frame]) -> None:
         self.inbox.extendleft(reversed(frames))
+        self._has_redelivered = self.connection.artemis
         self._popped -= sum(frame[3] for frame in frames)
 
-    def hand_out(self, handles: list[str]) -> None:
-        self.unsettled.update(dict.fromkeys(handles))
+    def hand_out(self, handles: list[str], sizes: list[int]) -> None:
+        self.unsettled.update(zip(handles, sizes, strict=False))
         if self.terms.cumulative:
             self._prefix.add(handles)
 
@@ -139,6 +162,20 @@ class Subscription:
     def is_waiting(self) -> bool:
         """For a renewal."""
         return self.blocked or self.overflowed or self.withholding
+
+    def is_idle(self) -> bool:
+        """True if it has nothing in hand, and room for more."""
+        if self.inbox or self.unsettled or self.is_waiting():
+            return False
+        return sum(self.held.values()) < self.terms.window + self.terms.spare
+
+    def may_be_full(self) -> bool:
+        """True if the broker may be waiting for an ack before it sends more."""
+        if not self.connection.artemis:
+            return not self.has_room()
+        # The broker's count of a frame's bytes is not quite ours.
+        in_hand = sum(self.unsettled.values()) + sum(self.held.values()) + self.received - self._popped
+        return 1.25 * in_hand >= self.terms.window + self.terms.spare
 
     def has_room(self) -> bool:
         """On Classic: may the broker send more?"""

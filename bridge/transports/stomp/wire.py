@@ -15,6 +15,7 @@ from typing import Any
 from stomp.transport import BaseTransport
 from stomp.utils import convert_frame, pack
 
+from bridge import log
 from bridge.settings import tls_cause
 from bridge.transports.stomp.frames import Broken
 
@@ -38,6 +39,8 @@ class Wire(BaseTransport):  # type: ignore[misc]
             self._socket = socket.create_connection((host, port), timeout)
         except OSError as error:
             raise Broken(f"unreachable: {cause(error)}") from None
+        except UnicodeError:
+            raise Broken("unreachable: this is not a valid host name") from None
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls:
@@ -126,6 +129,9 @@ class Wire(BaseTransport):  # type: ignore[misc]
             self.end(str(error))
         except OSError as error:
             self.end(cause(error))
+        except Exception as error:
+            log.exception("internal error in a STOMP connection")
+            self.end(f"internal error: {type(error).__name__}")
         finally:
             self.end("the connection's thread failed")
             with self._lock:
