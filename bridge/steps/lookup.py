@@ -11,7 +11,7 @@ from bridge.contracts import Delivery, Destination, Done, Reject, Retry, Setback
 from bridge.expressions import ExpressionField, Scope, json_body
 from bridge.message import Message
 from bridge.pool import Pool
-from bridge.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of
+from bridge.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of, variable_in
 from bridge.steps.base import SlowStep, with_body, with_parameters
 from bridge.tasks.base import HOLE
 from bridge.tasks.http import HttpService, http_url
@@ -33,8 +33,6 @@ def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
         return http_url(value, info)
     if not (is_sql or secrets.REFERENCE.match(str(value))):
         raise ValueError("a lookup with a query needs a postgresql:// or sqlite:/// URL")
-    if hole := HOLE.search(value):
-        raise ValueError(f"{hole[0]} is not filled in here; a query takes the message's values through values")
     return secrets.Url(as_written(value), folder_of(info), f"{key_of(info)}.lookup")
 
 
@@ -55,8 +53,8 @@ class Lookup(HttpService, SlowStep):
     def _is_sql(cls, query: str) -> str:
         if not query.strip():
             raise ValueError("expected a SELECT")
-        if found := HOLE.search(query) or re.search(r"\$\{[\w:./-]+\}", query):
-            raise ValueError(f"{found[0]} is not filled in here; write :name, and give its expression in values")
+        if unfilled := variable_in(query) or ((hole := HOLE.search(query)) and hole[0]):
+            raise ValueError(f"{unfilled} is not filled in here; write :name, and give its expression in values")
         return query
 
     @field_validator("into")

@@ -13,7 +13,8 @@ from bridge.contracts import Destination
 from bridge.settings import Duration, Settings, as_written, folder_of, key_of
 
 MAX_REASON = 500
-HOLE = re.compile(r"(?<!\$)\{\s*(?:body|parameters)\.[\w.\"-]+\s*\}")  # what can only be meant as a template's hole
+# What can only be meant as a template's hole. A bare {id} is also a jq program, and a JSON path in PostgreSQL.
+HOLE = re.compile(r"(?<!\$)\{\s*(?:body|parameters)\.[\w.\"-]+\s*\}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -84,8 +85,6 @@ def _named_values(table: Any, info: ValidationInfo) -> dict[str, NamedValue]:
     for name, value in table.items():
         try:
             as_written(value)
-            if variable := re.fullmatch(r"(?:(?:Bearer|Basic|Token) )?\$([A-Z][A-Z_0-9]+)", value):
-                raise ValueError(f"a variable needs braces, as in ${{{variable[1]}}}")
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     return {name: NamedValue(value, folder_of(info), f"{key}.{name}", name) for name, value in table.items()}

@@ -34,6 +34,7 @@ from bridge.contracts import (
 )
 from bridge.message import Message, to_json
 from bridge.pool import Pool
+from bridge.settings import variable_in
 from bridge.tasks.base import HOLE, NamedValues, Task, Timeout, one_line, presentable
 from bridge.tasks.group import Group, ending, environment
 
@@ -69,7 +70,7 @@ class CommandTask(Task):
         # After an option such as -c or -e comes a script, which has its own uses for braces.
         for word in takewhile(lambda word: not re.fullmatch(r"-[a-z]*[ce]", word), map(str, command)):
             value = re.sub(r"^--?[\w-]+=", "", word)
-            if HOLE.fullmatch(value) or re.fullmatch(r"\$\{(\w+|file:[^}]+)\}", value):
+            if HOLE.search(value) or variable_in(value) == value:
                 raise ValueError(
                     f"{value} would be passed as it is; secrets go in env, and the message comes on standard input "
                     "and in BRIDGE_* variables"

@@ -80,8 +80,6 @@ class HttpUrl(secrets.Secret):
             raise ValueError("what follows a # is never meant for the server; for the character itself, write %23")
         if hole := HOLE.search(fixed):
             raise ValueError(f"doubled braces are sent as they are; write {hole[0]} for the message's value")
-        if variable := re.search(r"[/=]\$([A-Z][A-Z_0-9]+)(?![^/?&])", fixed):
-            raise ValueError(f"a variable needs braces, as in ${{{variable[1]}}}; for a plain $, write %24")
 
     def reveal(self) -> str:
         self.target()
