@@ -5,7 +5,7 @@ import gc
 
 import click
 
-from bridge.cli import failures, logs, mend, messages, run, serve, setup, watch
+from bridge.cli import failures, logs, mend, messages, run, seek, serve, setup, watch
 from bridge.cli.options import Group, config_options
 
 
@@ -24,7 +24,7 @@ def main() -> None:
 for command in (
     *(run.run, serve.serve, setup.check, setup.init, setup.demo, setup.reload, setup.schema),
     *(messages.post, messages.peek, messages.delete, messages.try_),
-    *(watch.status, watch.reports, watch.pause, watch.resume),
+    *(watch.status, watch.reports, watch.pause, watch.resume, seek.seek),
     *(failures.dead, failures.retries),
     *(mend.adopt, mend.dismiss),
 ):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any, Self
 
 from bridge.config import Config, load
@@ -11,6 +12,7 @@ from bridge.operations import control, rows, status
 from bridge.operations.arguments import BadArgument, optional, required, terms
 from bridge.operations.context import Context, shell_user
 from bridge.operations.post import Posters, prepare
+from bridge.operations.seek import Sought, seek
 
 
 class Bridge:
@@ -86,6 +88,13 @@ class Bridge:
     def resume(self, rule: str) -> None:
         required(rule=rule)
         control.set_paused(self.context, [rule], shell_user(), paused=False)
+
+    def seek(self, rule: str, to: str | datetime) -> Sought:
+        """Moves a Kafka rule's position to "earliest", "latest", a time, or a duration ago such as "2h"."""
+        required(rule=rule)
+        if not isinstance(to, str | datetime):
+            raise BadArgument(f'to must be "earliest", "latest", a datetime or text such as "2h", not {to!r:.60}')
+        return seek(self.context, rule, to, shell_user())
 
     def close(self) -> None:
         self.posters.close()

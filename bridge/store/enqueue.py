@@ -1,35 +1,65 @@
 """Adds rows, each at most once."""
 
 import hashlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
 
-from bridge.contracts import Delivery
+from bridge.contracts import Delivery, digest
 from bridge.store import rows
 from bridge.store.database import Database
 from bridge.store.schema import CLOCK, messages, now, receipts
 
-# The receipts travel as one value, there and back, which costs the driver far less than an array or a row for each.
-_AROUND = {
-    "postgresql": "WITH s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), {width})), issued AS ({insert}) "
-    "SELECT coalesce(string_agg(key, ''), '') FROM issued",
-    "sqlite": "WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + {width} FROM s WHERE n + {width} < :size) "
-    "{insert}",
+# Records of a log share their receipts: one row has a bit for each of 4,096 offsets in a row. The key of such a record
+# is this mark, ten bytes that name its block of offsets, and two that give its place in the block. A bit is as exact as
+# a row, so records may arrive in any order, and a retry is recognised by the key that it keeps.
+BLOCK = 4096
+_IN_BLOCK = b"\xb1\x0c\x4b\x17"
+_BLOCK_NAME = (2**80 - 1) << 16
+_NOT_FORMER = b"not from 0.1.0.."  # the content of a receipt under 0.1.0's key that 0.1.0 did not write
+
+# The keys travel as one value, which costs the driver far less than an array or a row for each.
+_STEPS = {
+    "postgresql": "WITH s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), {width}))",
+    "sqlite": "WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + {width} FROM s WHERE n + {width} < :size)",
 }
+_SET_BITS = sa.update(receipts).where(receipts.c.key == sa.bindparam("block")).values(content=sa.bindparam("bits"))
+
+
+def _insert(dialect: str, key_width: int, content: str) -> str:
+    return (
+        f"INSERT INTO bridge_receipts (key, content, expires_at) SELECT substr(:keys, n, {key_width}), {content}, "
+        f"{CLOCK[dialect]} + :keep FROM s WHERE true"
+    )
 
 
 @cache
 def _issue(dialect: str, paired: bool) -> sa.TextClause:
     """`paired` if each key has its content behind it."""
-    content = "substr(:keys, n + 16, 16)" if paired else "NULL"
-    insert = (
-        f"INSERT INTO bridge_receipts (key, content, expires_at) SELECT substr(:keys, n, 16), {content}, "
-        f"{CLOCK[dialect]} + :keep FROM s WHERE true ON CONFLICT DO NOTHING RETURNING key"
+    steps = _STEPS[dialect].format(width=32 if paired else 16)
+    insert = _insert(dialect, 16, "substr(:keys, n + 16, 16)" if paired else "NULL")
+    insert += " ON CONFLICT DO NOTHING RETURNING key"
+    if dialect == "sqlite":
+        return sa.text(f"{steps} {insert}")
+    return sa.text(f"{steps}, issued AS ({insert}) SELECT coalesce(string_agg(key, ''), '') FROM issued")
+
+
+@cache
+def _lock_blocks(dialect: str) -> sa.TextClause:
+    return sa.text(
+        f"{_STEPS[dialect].format(width=14)} {_insert(dialect, 14, 'NULL')} "
+        "ON CONFLICT (key) DO UPDATE SET expires_at = excluded.expires_at RETURNING key, content"
     )
-    return sa.text(_AROUND[dialect].format(width=32 if paired else 16, insert=insert))
+
+
+def block_key(name: str) -> bytes:
+    """The first 14 bytes of the keys of one block's records. The other two are `(offset % BLOCK).to_bytes(2)`."""
+    return _IN_BLOCK + hashlib.sha256(ascii(name).encode()).digest()[:10]
 
 
 @lru_cache(4096)
@@ -39,7 +69,8 @@ def _scope(destination: str) -> int:
 
 def receipt_key(destination: str, key: bytes) -> bytes:
     """`Delivery.key`, made particular to one destination."""
-    return (int.from_bytes(key) ^ _scope(destination)).to_bytes(16)
+    scope = _scope(destination)
+    return (int.from_bytes(key) ^ (scope & _BLOCK_NAME if key.startswith(_IN_BLOCK) else scope)).to_bytes(16)
 
 
 def receipt_of(destination: str, delivery: Delivery) -> bytes | None:
@@ -58,13 +89,64 @@ def first_times(
     ordered = sorted(filter(None, keys))
     if not ordered:
         return [True] * len(keys)
-    wanted = b"".join([key + contents[key] for key in ordered] if contents else ordered)
-    arguments = {"keys": wanted, "size": len(wanted), "keep": int(keep * 1000)}
-    joined = b"".join(connection.scalars(_issue(connection.dialect.name, bool(contents)), arguments).all())
-    if len(joined) == 16 * len(ordered):
+    blocks = slice(bisect_left(ordered, _IN_BLOCK), bisect_right(ordered, _IN_BLOCK.ljust(16, b"\xff")))
+    issued = _set_bits(connection, ordered[blocks], keep)
+    singles = ordered[: blocks.start] + ordered[blocks.stop :]
+    joined = _add_receipts(connection, singles, keep, contents) if singles else b""
+    if len(issued) + len(joined) // 16 == len(ordered):
         return [True] * len(keys)
-    issued = {joined[at : at + 16]: True for at in range(0, len(joined), 16)}
-    return [key is None or issued.pop(key, False) for key in keys]
+    unclaimed = dict.fromkeys([*issued, *(joined[at : at + 16] for at in range(0, len(joined), 16))], True)
+    return [key is None or unclaimed.pop(key, False) for key in keys]
+
+
+def _add_receipts(
+    connection: sa.Connection, keys: list[bytes], keep: float, contents: Mapping[bytes, bytes] | None
+) -> bytes:
+    """Returns the keys that had no receipt, joined."""
+    wanted = b"".join([key + contents[key] for key in keys] if contents else keys)
+    arguments = {"keys": wanted, "size": len(wanted), "keep": int(keep * 1000)}
+    return b"".join(connection.scalars(_issue(connection.dialect.name, bool(contents)), arguments).all())
+
+
+def _set_bits(connection: sa.Connection, keys: list[bytes], keep: float) -> list[bytes]:
+    """Returns the keys whose bit was not set. `keys` are sorted."""
+    if not keys:
+        return []
+    by_block = {block: list(members) for block, members in groupby(keys, itemgetter(slice(14)))}
+    arguments = {"keys": b"".join(by_block), "size": 14 * len(by_block), "keep": int(keep * 1000)}
+    issued, changes = [], []
+    for block, content in connection.execute(_lock_blocks(connection.dialect.name), arguments).all():
+        members = by_block[block]
+        bits = bytearray((content or b"").ljust(int.from_bytes(members[-1][14:]) // 8 + 1, b"\0"))
+        for key in members:
+            byte, bit = key[14] << 5 | key[15] >> 3, 1 << (key[15] & 7)
+            if not bits[byte] & bit:
+                bits[byte] |= bit
+                issued.append(key)
+        changes.append({"block": block, "bits": bytes(bits)})
+    connection.execute(_SET_BITS, changes)
+    return issued
+
+
+def without_former(
+    connection: sa.Connection, destination: str, deliveries: Sequence[Delivery], new: list[bool], keep: float
+) -> list[bool]:
+    """`new` from `first_times`, with False for each delivery that 0.1.0 has a receipt for under its former identity.
+
+    The others get such a receipt too, since a retry that 0.1.0 left in the store still has the former key. Its content
+    tells it from 0.1.0's own, because two readers of one topic share a former identity.
+    """
+    former = {
+        at: receipt_key(destination, digest(delivery.former_identity, delivery.taken))
+        for at, delivery in enumerate(deliveries)
+        if delivery.former_identity is not None
+    }
+    if not former:
+        return new
+    keys = list(former.values())
+    first_times(connection, keys, keep, dict.fromkeys(keys, _NOT_FORMER))
+    known = {key for key, content in contents_of(connection, keys).items() if content != _NOT_FORMER}
+    return [is_new and former.get(at) not in known for at, is_new in enumerate(new)]
 
 
 def contents_of(connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes]:

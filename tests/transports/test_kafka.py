@@ -266,7 +266,7 @@ def test_close_commits_exactly_the_settled_prefix(topic):
         first = {delivery.message.body: delivery for delivery in take(10)}
         source.ack([first[body] for body in (b"8", b"2", b"0", b"6", b"3")])
         assert source.backlog() == 8
-    assert committed(q, 2) == [2, None]
+    assert committed(q, 2) == [2, 0]
     with reading(source) as take:
         again = take(8)
         assert {delivery.key for delivery in again} == {d.key for body, d in first.items() if body not in (b"0", b"2")}
@@ -283,7 +283,7 @@ def test_a_rule_that_stands_still_keeps_its_place_in_the_group(topic, monkeypatc
     with reading(source) as take:
         held = take(2)
         time.sleep(7.5)  # the time passing is what is tested
-        assert committed(q) == [None]
+        assert committed(q) == [0]
         held += take(18)
         assert bodies(held) == numbers(20)  # after a rebalance they would start again
         source.ack(held)
@@ -429,8 +429,8 @@ def test_records_deleted_unread_are_logged_and_not_waited_for(topic, caplog):
     with reading(source) as take:
         assert source.backlog() == 1
         source.ack(take(1))
-        assert source.drained()
-    assert "deleted unread" in caplog.text
+        eventually(source.drained)
+    assert "deleted records before they were read" in caplog.text
 
 
 def test_start_latest_skips_only_what_was_there_at_first(topic):
@@ -483,7 +483,7 @@ def test_an_exclusive_standby_need_not_wait_for_the_session_of_a_killed_one(kafk
             take_over(3)
             standby.ack(stale)
             assert "another exclusive consumer" in eventually(lambda: raised(lambda: standby.take(0, 0)))
-    assert committed(q) == [None]
+    assert committed(q) == [0]
 
 
 # Connections

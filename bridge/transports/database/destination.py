@@ -87,7 +87,7 @@ class RowDestination(Pool):
             first = enqueue.contents_of(connection, [key for key, _ in keyed])
             if any((first.get(key) or content) != content for key, content in keyed):
                 raise Conflict
-        return new
+        return enqueue.without_former(connection, self.queue, batch, new, self.keep)
 
     def encode(self, message: Message) -> Any:
         return rows.encode(self.queue, message)

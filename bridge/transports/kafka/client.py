@@ -1,7 +1,7 @@
 """Builds librdkafka clients, and words their errors."""
 
-import logging
 import re
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from bridge.transports.kafka.settings import KafkaQueue
 
 Client = TypeVar("Client")
 
+DENIED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 _DEFAULTS = {"client.id": "queue-bridge", "socket.keepalive.enable": True, "reconnect.backoff.max.ms": 1000}
 # Without these the user's own spelling of a property would compete with our default for it.
 _ALIASES = {"queue.buffering.max.ms": "linger.ms", "fetch.message.max.bytes": "max.partition.fetch.bytes"}
@@ -27,13 +28,8 @@ class _Log:
         self._key, self._debug = queue.key, "debug" in queue.options
 
     def log(self, level: int, form: str, facility: str, client: str, text: str) -> None:
-        skipped = facility == "OFFSET" and level >= logging.WARNING
-        if skipped or self._debug:
-            fields = {"queue": self._key, "detail": redact(text)}
-            if skipped:
-                log.warning("Kafka no longer has the group's position; records may have been deleted unread", **fields)
-            else:
-                log.info("librdkafka", **fields, facility=facility)
+        if self._debug:
+            log.info("librdkafka", queue=self._key, detail=redact(text), facility=facility)
 
 
 def build(kind: Callable[[dict[str, Any]], Client], queue: KafkaQueue, defaults: Mapping[str, Any]) -> Client:
@@ -65,3 +61,18 @@ def explain(error: KafkaError | KafkaException) -> str:
 
 def code(error: KafkaException) -> int:
     return int(error.args[0].code())
+
+
+def start_thread(name: str, work: Callable[[], None], fail: Callable[[str], None]) -> threading.Thread:
+    """Runs `work` on a thread. If it raises, `fail` gets the reason, so that the rule reconnects."""
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            fail(redact(f"internal error in thread {name}: {type(error).__name__}: {error}"))
+            log.exception("internal error", thread=name)
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread

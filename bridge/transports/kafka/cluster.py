@@ -1,4 +1,4 @@
-"""What is asked of a cluster besides records: whether it answers, its topics, and a group's positions."""
+"""What is asked of a cluster besides records: whether it answers, its topics, and a group's commits."""
 
 import threading
 import time
@@ -7,26 +7,35 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
 from bridge.contracts import Down
-from bridge.transports.kafka.client import build, code, explain
-from bridge.transports.kafka.positions import Positions
+from bridge.transports.kafka.client import build, code, explain, start_thread
+from bridge.transports.kafka.group import Group
 from bridge.transports.kafka.settings import KafkaQueue
 from bridge.transports.shared import Shared
 
 PATIENCE = 9.0  # seconds of silence that make an outage
 PING = 2.0  # seconds between signs of life, and the wait for each
 _NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.LEADER_NOT_AVAILABLE)
+_HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS)
+_SETTINGS_TIMEOUT = 5.0
 _FIRST, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
 class Span(NamedTuple):
-    """The offsets of a partition that a group has yet to read."""
+    """A run of offsets in one partition. `end` is the one after its last."""
 
     start: int
     end: int
+
+
+class Topic(NamedTuple):
+    id: str  # empty if the service has no topic ids
+    partitions: list[int]
+    replicas: int
+    rights: set[str] | None  # what the user may do with it, if that was asked and the service tells
 
 
 class Cluster:
@@ -35,16 +44,19 @@ class Cluster:
     def __init__(self, queue: KafkaQueue) -> None:
         self.fault: str | None = None
         self._cause: KafkaError | None = None
-        self._all_down = False
+        self._all_down = self._has_controller = False
         self._closing = threading.Event()
-        self._positions: dict[str, Positions] = {}  # by group
+        self._groups: dict[str, Group] = {}
         self._admin = build(AdminClient, queue, {"error_cb": self._on_error, "allow.auto.create.topics": False})
         try:
             self.id = self._connect()
         except BaseException:
             self._destroy()
             raise
-        threading.Thread(target=self._watch, args=(queue.name,), name="kafka-watch", daemon=True).start()
+        start_thread("kafka-watch", lambda: self._watch(queue.name), self._fail)
+
+    def _fail(self, reason: str) -> None:
+        self.fault = self.fault or reason
 
     def is_broken(self) -> bool:
         return self.fault is not None
@@ -53,8 +65,8 @@ class Cluster:
         self._closing.set()
 
     def _destroy(self) -> None:
-        for positions in list(self._positions.values()):
-            positions.close()
+        for group in list(self._groups.values()):
+            group.close()
         del self._admin  # the client ends with its last reference, and its callback to us makes a cycle
 
     def _on_error(self, error: KafkaError) -> None:
@@ -76,8 +88,8 @@ class Cluster:
         """Any topic will do for a sign of life, and a refusal is one too."""
         heard = time.monotonic()
         while not self._closing.wait(PING):
-            for positions in list(self._positions.values()):
-                positions.close(if_idle_for=60)
+            for group in list(self._groups.values()):
+                group.close(if_idle_for=60)
             self._admin.poll(0)
             try:
                 self._admin.list_topics(topic, PING)
@@ -100,54 +112,93 @@ class Cluster:
 
     def partitions(self, topic: str, timeout: float = PATIENCE) -> list[int]:
         """Empty if the topic does not exist."""
-        found = self._admin.list_topics(topic, timeout).topics[topic]
-        if found.error and found.error.code() not in _NO_TOPIC:
-            raise KafkaException(found.error)
-        return sorted(found.partitions)
+        return _partitions(self._admin.list_topics(topic, timeout).topics[topic])
+
+    def topic(self, name: str, timeout: float = PATIENCE, *, rights: bool = False) -> Topic | None:
+        """None if the topic does not exist."""
+        if not self._has_controller:  # librdkafka asks the controller for a topic's id, and some services name none
+            metadata = self._admin.list_topics(name, timeout)
+            if metadata.controller_id not in metadata.brokers:
+                partitions = _partitions(metadata.topics[name])
+                return Topic("", partitions, 0, None) if partitions else None
+            self._has_controller = True
+        asked = self._admin.describe_topics(
+            TopicCollection([name]), request_timeout=timeout, include_authorized_operations=rights
+        )
+        try:
+            found = _result(asked)
+        except KafkaException as error:
+            if code(error) in _NO_TOPIC:
+                return None
+            raise
+        has_id = found.topic_id.get_most_significant_bits() or found.topic_id.get_least_significant_bits()
+        return Topic(
+            str(found.topic_id) if has_id else "",
+            sorted(partition.id for partition in found.partitions),
+            max((len(partition.replicas) for partition in found.partitions), default=0),
+            found.authorized_operations and {operation.name for operation in found.authorized_operations},
+        )
 
     def topic_settings(self, topic: str) -> dict[str, str]:
-        """Empty if the user may not see them."""
+        """Empty if the user may not see them, or the service does not tell. Writing works without them."""
         resource = ConfigResource(ResourceType.TOPIC, topic)
         try:
-            entries = _result(self._admin.describe_configs([resource], request_timeout=PATIENCE))
+            entries = _result(self._admin.describe_configs([resource], request_timeout=_SETTINGS_TIMEOUT))
+        except KafkaException:
+            return {}
+        return {name: entry.value for name, entry in entries.items() if entry.value is not None}
+
+    def committed(
+        self, queue: KafkaQueue, partitions: list[int], timeout: float = PATIENCE
+    ) -> dict[int, TopicPartition]:
+        """The group's commits, for the partitions that have one."""
+        answer = self._groups.setdefault(queue.group, Group()).read(queue, partitions, timeout)
+        return {found.partition: found for found in checked(answer) if found.offset >= 0}
+
+    def commit(self, queue: KafkaQueue, offsets: list[TopicPartition]) -> bool:
+        """Commits from outside the group. False if it has members, since Kafka then takes commits only from them."""
+        try:
+            checked(self._groups.setdefault(queue.group, Group()).write(queue, offsets))
         except KafkaException as error:
-            if code(error) != KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            if code(error) not in _HAS_MEMBERS:
                 raise
-            return {}
-        return {name: entry.value for name, entry in entries.items()}
+            return False
+        return True
 
-    def committed(self, queue: KafkaQueue, partitions: list[int], timeout: float = PATIENCE) -> dict[int, int]:
-        answer = self._positions.setdefault(queue.group, Positions()).read(queue, partitions, timeout)
-        return {found.partition: found.offset for found in _checked(answer) if found.offset >= 0}
+    def spans(self, topic: str, partitions: list[int], timeout: float = PATIENCE) -> dict[int, Span]:
+        """What each partition holds. Records of an open transaction count, since they still wait to be read."""
+        firsts = self._offsets(topic, partitions, _FIRST, timeout)
+        ends = self._offsets(topic, partitions, _END, timeout)
+        return {n: Span(firsts[n], ends[n]) for n in partitions}
 
-    def unread(
-        self, queue: KafkaQueue, settled: Mapping[int, int] | None = None, timeout: float = PATIENCE
-    ) -> dict[int, Span]:
-        """For each partition. A running source gives `settled`: its own positions, which may not be committed yet."""
-        if not (partitions := self.partitions(queue.name, timeout)):
-            return {}
-        positions = self.committed(queue, partitions, timeout) | dict(settled or {})
-        firsts = self._offsets(queue.name, partitions, _FIRST, timeout)
-        ends = self._offsets(queue.name, partitions, _END, timeout)
-        if queue.start == "latest" and settled is None and not positions:
-            positions = ends
-        # A position outside the log sends the consumer back to the log's start.
-        return {
-            n: Span(positions[n] if firsts[n] <= positions.get(n, -1) <= ends[n] else firsts[n], ends[n])
-            for n in partitions
-        }
+    def stable_ends(self, topic: str, partitions: list[int]) -> dict[int, int]:
+        """The end of each partition, or the start of its oldest open transaction."""
+        return self._offsets(topic, partitions, _END, PATIENCE, IsolationLevel.READ_COMMITTED)
 
-    def skip_to_end(self, queue: KafkaQueue, partitions: list[int]) -> None:
-        ends = self._offsets(queue.name, partitions, _END, PATIENCE)
-        _checked(self._positions.setdefault(queue.group, Positions()).write(queue, ends))
+    def offsets_at(self, topic: str, partitions: list[int], millis: int) -> dict[int, int]:
+        """The first record from that time on in each partition, or else its stable end."""
+        ends = self.stable_ends(topic, partitions)  # asked first, or a record that arrives in between would be skipped
+        found = self._offsets(topic, partitions, OffsetSpec.for_timestamp(max(0, millis)), PATIENCE)
+        return {n: offset if offset >= 0 else ends[n] for n, offset in found.items()}
 
-    def _offsets(self, topic: str, partitions: list[int], which: Any, timeout: float) -> dict[int, int]:
+    def _offsets(
+        self,
+        topic: str,
+        partitions: list[int],
+        which: Any,
+        timeout: float,
+        isolation: IsolationLevel = IsolationLevel.READ_UNCOMMITTED,
+    ) -> dict[int, int]:
         futures = self._admin.list_offsets(
-            {TopicPartition(topic, n): which for n in partitions},
-            isolation_level=IsolationLevel.READ_UNCOMMITTED,  # what waits behind an open transaction still waits
-            request_timeout=timeout,
+            {TopicPartition(topic, n): which for n in partitions}, isolation_level=isolation, request_timeout=timeout
         )
         return {partition.partition: future.result().offset for partition, future in futures.items()}
+
+
+def _partitions(topic: Any) -> list[int]:
+    if topic.error and topic.error.code() not in _NO_TOPIC:
+        raise KafkaException(topic.error)
+    return sorted(topic.partitions)
 
 
 def _result(futures: "Mapping[Any, Future[Any]]") -> Any:
@@ -155,7 +206,7 @@ def _result(futures: "Mapping[Any, Future[Any]]") -> Any:
     return future.result()
 
 
-def _checked(partitions: list[TopicPartition]) -> list[TopicPartition]:
+def checked(partitions: list[TopicPartition]) -> list[TopicPartition]:
     for partition in partitions:
         if partition.error:
             raise KafkaException(partition.error)

@@ -8,27 +8,34 @@ from confluent_kafka import Message as Record
 
 from bridge.message import Message
 from bridge.transports.kafka.client import build, code
-from bridge.transports.kafka.cluster import PATIENCE, Span, as_down, connected
+from bridge.transports.kafka.cluster import PATIENCE, Cluster, Span, as_down, connected
+from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.mapping import decode
 from bridge.transports.kafka.member import READING
-from bridge.transports.kafka.settings import KafkaQueue
 
 _CHUNK, _CHUNK_BYTES = 2000, 2**20  # held for each partition
 
 
-def probe(queue: KafkaQueue) -> int | None:
+def _unread(locator: Locator, cluster: Cluster) -> dict[int, Span]:
+    topic = cluster.topic(locator.queue.name)
+    return {number: at.unread for number, at in locator.locate(cluster, topic).items()} if topic else {}
+
+
+def probe(locator: Locator) -> int | None:
+    queue = locator.queue
     with connected(queue) as cluster, as_down(queue):
         try:
-            return sum(span.end - span.start for span in cluster.unread(queue).values())
+            return sum(span.end - span.start for span in _unread(locator, cluster).values())
         except KafkaException as error:
             if code(error) != KafkaError.GROUP_AUTHORIZATION_FAILED:
                 raise
             return None  # a user who only writes has no group
 
 
-def peek(queue: KafkaQueue) -> Iterator[Message]:
+def peek(locator: Locator) -> Iterator[Message]:
+    queue = locator.queue
     with connected(queue) as cluster, as_down(queue):
-        spans = cluster.unread(queue)
+        spans = _unread(locator, cluster)
         brief = {"group.id": queue.group, "fetch.wait.max.ms": 10, "queued.min.messages": _CHUNK}
         with build(Consumer, queue, READING | brief) as consumer:
             partitions = (_read(consumer, queue.name, number, span) for number, span in spans.items())

@@ -5,24 +5,27 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka import Message as Record
 
-from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
-from bridge.transports.kafka.client import build, explain
-from bridge.transports.kafka.cluster import PING, Cluster
+from bridge.contracts import WINDOW, WINDOW_BYTES, BridgeError, Delivery, Down
+from bridge.transports.kafka.client import DENIED, build, code, explain, start_thread
+from bridge.transports.kafka.cluster import PING, Cluster, Topic
+from bridge.transports.kafka.keeper import COMMIT_EVERY, Keeper
+from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.mapping import decode
-from bridge.transports.kafka.settings import KafkaQueue
-from bridge.transports.prefix import Prefix
+from bridge.transports.kafka.partition import Mark, Partition
+
+T = TypeVar("T")
 
 READING: dict[str, Any] = {
     "enable.auto.commit": False,
     "enable.auto.offset.store": False,
     "enable.partition.eof": True,
-    "auto.offset.reset": "earliest",  # also with start = "latest": a new partition or a lost position skips nothing
+    "auto.offset.reset": "earliest",
     "check.crcs": True,
     "queued.max.messages.kbytes": WINDOW_BYTES // 1024,
     "queued.min.messages": 5 * WINDOW,
@@ -31,6 +34,7 @@ READING: dict[str, Any] = {
     "fetch.queue.backoff.ms": 20,  # the default idles for a second whenever the queue has been full
 }
 _MEMBERSHIP = {
+    "auto.offset.reset": "error",  # otherwise librdkafka passes over deleted records without telling how many
     # Not cooperative-sticky: there librdkafka holds commits back during a rebalance, and may close without leaving.
     "partition.assignment.strategy": "range",
     "session.timeout.ms": 10_000,
@@ -38,54 +42,40 @@ _MEMBERSHIP = {
     "topic.metadata.refresh.interval.ms": 10_000,  # finds new partitions
 }
 _BUFFER_BYTES = WINDOW_BYTES // 2
-_COMMIT_EVERY = 0.1
 _PAUSE_AFTER = 2.0  # a pause throws away what was prefetched, so a short wait for room does without
 _HANDOVER = 3.0  # the wait for acknowledgements before a partition goes to another member
-_DENIED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED)
-
-
-class _Partition:
-    """One tenure of a partition. Once it has ended, nothing commits what its late acknowledgements settle."""
-
-    def __init__(self) -> None:
-        self.open: Prefix[_Mark] = Prefix()
-        self.taken: int | None = None
-        self.settled: int | None = None
-        self.committed: int | None = None
-
-    def settle(self, marks: "list[_Mark]") -> None:
-        if (last := self.open.settle(marks)) is not None:
-            self.settled = last.position
-
-
-class _Mark(msgspec.Struct, eq=False):
-    """Compared by identity, since offsets come round again when a log is cut short."""
-
-    partition: _Partition
-    position: int  # what to commit once this, and all before it, is settled
+# librdkafka reads on at its old offsets when a topic is deleted and made again, so the topic's id is checked before
+# records are handed on. A check is good for less time than librdkafka waits after a failed fetch, which is 0.5 s.
+_ID_GOOD_FOR = 0.25
+_ID_WHEN_IDLE = 2.0
+BLIND = 30.0  # seconds without an answer about the topic that make an outage, even if some broker answers
 
 
 class Member:
     """The driver lets one thread at a time into a consumer, so only `_run` and its callbacks touch it."""
 
-    def __init__(self, queue: KafkaQueue, cluster: Cluster, exclusive: bool, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, locator: Locator, cluster: Cluster, topic: Topic | None, exclusive: bool, wake: Callable[[], None]
+    ) -> None:
+        queue = locator.queue
         self.fault: str | None = None
-        self._queue, self._cluster, self._wake = queue, cluster, wake
+        self.topic = topic  # None until it exists
+        self._queue, self._locator, self._cluster, self._wake = queue, locator, cluster, wake
         self._changed = threading.Condition()  # guards the next three
-        self._buffer: deque[Any] = deque()  # records, and ends of partitions in their place among them
+        self._buffer: deque[Any] = deque()  # records, and events of their partitions in their place among them
         self._bytes = 0
-        self._partitions: dict[int, _Partition] = {}
-        self._unfinished: dict[int, _Partition] = {}  # between a revocation and the next assignment
+        self._partitions: dict[int, Partition] = {}
+        self._revoked: dict[int, Partition] = {}  # between a revocation and the next assignment
+        self._keeper = Keeper(locator, self._partitions)
         self._revocations = 0
-        self._leaving = self._paused = self._committing = False
-        self._commit_at = self._room_at = time.monotonic()
-        settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._on_commit}
+        self._leaving = self._paused = False
+        self._room_at = self._id_checked_at = time.monotonic()
+        settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._keeper.on_commit}
         if exclusive:
             # Under one name, a standby takes the place of a dead member at once and shuts out a frozen one.
             settings["group.instance.id"] = f"queue-bridge.{queue.name}"[:249]
         self._consumer = build(Consumer, queue, settings)
-        self._thread = threading.Thread(target=self._run, name="kafka-consume", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("kafka-consume", self._run, self._fail)
 
     def take(self, count: int, size: int) -> list[Delivery]:
         deliveries: list[Delivery] = []
@@ -96,13 +86,14 @@ class Member:
                 record = buffer.popleft()
                 freed += len(record)
                 if record.error() is not None:
-                    self._reach_end(record)
+                    self._meet(record)
                     continue
-                partition = partitions[record.partition()]
-                partition.taken = position = record.offset() + 1
-                mark = _Mark(partition, position)
-                partition.open.add((mark,))
+                offset = record.offset()
+                mark, key = partitions[record.partition()].take(offset, record.leader_epoch())
                 delivery = decode(record, label, cluster, mark)
+                delivery.fingerprint = key
+                if offset < mark.base.former_end:
+                    delivery.former_identity = delivery.identity
                 deliveries.append(delivery)
                 count -= 1
                 size -= delivery.size
@@ -111,7 +102,7 @@ class Member:
         return deliveries
 
     def ack(self, deliveries: Iterable[Delivery]) -> None:
-        marks: defaultdict[_Partition, list[_Mark]] = defaultdict(list)
+        marks: defaultdict[Partition, list[Mark]] = defaultdict(list)
         for delivery in deliveries:
             marks[delivery.handle.partition].append(delivery.handle)
         with self._changed:
@@ -119,9 +110,9 @@ class Member:
                 partition.settle(settled)
             self._changed.notify()
 
-    def positions(self) -> dict[int, int]:
+    def partitions(self) -> dict[int, Partition]:
         with self._changed:
-            return {number: held.settled for number, held in self._partitions.items() if held.settled is not None}
+            return dict(self._partitions)
 
     def leave(self) -> None:
         with self._changed:
@@ -133,48 +124,73 @@ class Member:
         try:
             self._subscribe()
             while self._is_active():
-                self._commit()
+                self._keeper.keep(self._consumer)
+                self._check_id(_ID_WHEN_IDLE)
+                self._come_back_in_range()
                 self._fetch()
             self.fault = self.fault or self._cluster.fault
-        except KafkaException as error:
-            self._fail(error.args[0])
+        except (KafkaException, BridgeError) as error:
+            self._fail(error)
         finally:
             if not self._leaving:
-                self.fault = self.fault or "the consumer's thread has ended"
-                self._wake()
+                self._fail("the consumer's thread met an internal error")
             with self._changed:
                 self._changed.wait_for(lambda: self._leaving)  # acknowledgements may still come
+            self._keeper.flush(self._consumer)
             with suppress(KafkaException):
-                self._consumer.close()  # revokes, which commits
+                self._consumer.close()
 
     def _is_active(self) -> bool:
         return not (self._leaving or self.fault or self._cluster.fault)
 
-    def _fail(self, error: KafkaError) -> None:
-        fenced = error.code() == KafkaError.FENCED_INSTANCE_ID or "fenced" in error.str()
-        cause = "another exclusive consumer has taken over" if fenced else explain(error)
-        self.fault = f"topic {self._queue.name}, group {self._queue.group}: {cause}"
+    def _fail(self, error: Exception | str) -> None:
+        cause = explain(error) if isinstance(error, KafkaException) else str(error)
+        if isinstance(error, KafkaException) and (code(error) == KafkaError.FENCED_INSTANCE_ID or "fenced" in cause):
+            cause = "another exclusive consumer has taken over"
+        self.fault = self.fault or f"topic {self._queue.name}, group {self._queue.group}: {cause}"
+        self._wake()
 
     def _subscribe(self) -> None:
         """Waits for the topic first: a subscription to a missing one is an error, and slow to see it appear."""
-        while self._is_active():
+        while self.topic is None and self._is_active():
             with suppress(KafkaException):  # an outage is the cluster's to report
-                if self._cluster.partitions(self._queue.name, PING):
-                    self._consumer.subscribe([self._queue.name], self._on_assign, self._on_revoke, self._on_lost)
-                    return
+                if topic := self._cluster.topic(self._queue.name, PING):
+                    self._locator.begin(self._cluster, topic)
+                    self.topic = topic
+                    break
             self._consumer.poll(0)
             with self._changed:
                 self._changed.wait_for(lambda: self._leaving, 1.0)
+        if self.topic:
+            self._consumer.subscribe([self._queue.name], self._on_assign, self._on_revoke, self._on_lost)
+
+    def _patiently(self, ask: Callable[[], T]) -> T:
+        """A broker that restarts, or a leader that moves, fails a question or two."""
+        deadline = time.monotonic() + BLIND
+        while True:
+            try:
+                return ask()
+            except KafkaException as error:
+                if code(error) in DENIED or time.monotonic() > deadline or not self._is_active():
+                    raise
+                time.sleep(0.1)
+
+    def _check_id(self, good_for: float) -> None:
+        if self.topic and (asked_at := time.monotonic()) >= self._id_checked_at + good_for:
+            topic = self._patiently(lambda: self._cluster.topic(self._queue.name, PING))
+            if topic is None or topic.id != self.topic.id:
+                raise Down("the topic has been deleted" + (" and made again" if topic else ""))
+            self.topic, self._id_checked_at = topic, asked_at
 
     def _fetch(self) -> None:
         with self._changed:
             while self._buffer and self._buffer[0].error() is not None:
                 self._bytes -= len(self._buffer[0])
-                self._reach_end(self._buffer.popleft())
+                self._meet(self._buffer.popleft())
             if self._has_room():
                 self._room_at = time.monotonic()
             elif not self._paused and time.monotonic() < self._room_at + _PAUSE_AFTER:
-                self._changed.wait(_COMMIT_EVERY)
+                self._changed.wait(COMMIT_EVERY)
                 return
             pause = len(self._buffer) > WINDOW // 2 or self._bytes > _BUFFER_BYTES // 2
             pause = pause if self._paused else not self._has_room()
@@ -182,8 +198,8 @@ class Member:
             self._paused = pause
             (self._consumer.pause if pause else self._consumer.resume)(self._consumer.assignment())
 
-        busy = any(held.open or held.settled != held.committed for held in self._partitions.values())
-        if (first := self._consumer.poll(_COMMIT_EVERY / 2 if busy else 0.2)) is None:
+        busy = any(held.open or held.position() != held.committed for held in self._partitions.values())
+        if (first := self._consumer.poll(COMMIT_EVERY / 2 if busy else 0.2)) is None:
             return
         revocations = self._revocations
         records = [first, *self._consumer.consume(self._batch(len(first)), 0)]
@@ -200,52 +216,72 @@ class Member:
         return max(1, min(WINDOW - len(self._buffer), (_BUFFER_BYTES - self._bytes) // (size + 1)))
 
     def _receive(self, records: list[Record]) -> None:
-        ends = list(filter(None, map(Record.error, records)))
-        for error in ends:
-            if error.code() != KafkaError._PARTITION_EOF:
+        events = list(filter(None, map(Record.error, records)))
+        self._check_id(_ID_GOOD_FOR)
+        for error in events:
+            if error.code() not in (KafkaError._PARTITION_EOF, KafkaError._AUTO_OFFSET_RESET):
                 raise KafkaException(error)  # librdkafka reads on past a corrupt batch; we must not
         with self._changed:
             self._buffer += records
             self._bytes += sum(map(len, records))
-        if len(records) > len(ends):
+        if len(records) > len(events):
             self._wake()
 
-    def _reach_end(self, end: Any) -> None:
-        """Moves the position past transaction markers, aborted records and what compaction removed."""
-        partition = self._partitions[end.partition()]
-        partition.taken = end.offset()
-        marks = [_Mark(partition, end.offset())]
-        partition.open.add(marks)
-        partition.settle(marks)
+    def _meet(self, event: Any) -> None:
+        if partition := self._partitions.get(event.partition()):
+            if event.error().code() == KafkaError._PARTITION_EOF:
+                partition.reach_end(event.offset())
+            else:
+                partition.out_of_range = event.error().str()
 
-    def _uncommitted(self) -> list[TopicPartition]:
-        positions = self.positions().items()
-        return [TopicPartition(self._queue.name, n, at) for n, at in positions if at != self._partitions[n].committed]
-
-    def _commit(self) -> None:
-        if not self._committing and time.monotonic() >= self._commit_at and (offsets := self._uncommitted()):
-            self._committing, self._commit_at = True, time.monotonic() + _COMMIT_EVERY
-            self._consumer.commit(offsets=offsets, asynchronous=True)
-
-    def _on_commit(self, error: KafkaError | None, offsets: list[TopicPartition]) -> None:
-        self._committing = False
-        if error and error.code() in _DENIED:
-            self._fail(error)
-        for offset in offsets:  # any other failure leaves the position uncommitted, so it is tried again
-            if not (error or offset.error) and (partition := self._partitions.get(offset.partition)):
-                partition.committed = offset.offset
+    def _come_back_in_range(self) -> None:
+        """librdkafka stops fetching a partition whose offset is outside the log, until it is assigned again."""
+        if stopped := [number for number, held in self._partitions.items() if held.out_of_range]:
+            logs = self._patiently(lambda: self._cluster.spans(self._queue.name, stopped))
+            self._check_id(0)
+            with self._changed:
+                self._unbuffer()
+                for number in stopped:
+                    self._partitions[number].come_back_in_range(logs[number])
+            self._assign()
 
     def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
         """A partition that comes straight back carries on, so that what the rule still holds is not taken twice."""
-        with self._changed:
-            for partition in assigned:
-                held = self._partitions[partition.partition] = self._unfinished.get(partition.partition, _Partition())
-                if held.taken is not None:
-                    partition.offset = held.taken
-        self._unfinished = {}
-        consumer.assign(assigned)
-        consumer.resume(assigned)  # librdkafka remembers an earlier pause
+        revoked, self._revoked = self._revoked, {}
+        try:
+            self._check_id(0)
+            topic = self.topic
+            assert topic
+            # The broker that told of the topic may not know yet of partitions that were just added.
+            topic = topic._replace(partitions=[partition.partition for partition in assigned])
+            located = self._patiently(lambda: self._locator.locate(self._cluster, topic)) if assigned else {}
+            reader, partitions = self._locator.reader(self._cluster, topic), {}
+            for number, at in located.items():
+                held = revoked.get(number)
+                if not held or at.is_foreign or at.is_restored or at.position.rank > (held.base.reset_at, held.taken):
+                    held = Partition(reader, number, self._locator.take_over(number, at), at.stored)
+                partitions[number] = held
+            with self._changed:
+                self._partitions.update(partitions)
+            if any(at.is_foreign for at in located.values()):
+                # Before any record is delivered, or after a crash the same reset would be obeyed a second time.
+                self._keeper.commit_now(consumer)
+            self._assign()
+        except (KafkaException, BridgeError) as error:
+            self._fail(error)
+            self._on_lost(consumer, assigned)
+            consumer.assign([])
+
+    def _assign(self) -> None:
+        name, partitions = self._queue.name, self._partitions.values()
+        assigned = [TopicPartition(name, held.number, held.assign_at) for held in partitions]
+        self._consumer.assign(assigned)
+        self._consumer.resume(assigned)  # librdkafka remembers an earlier pause
         self._paused = False
+        for held in partitions:
+            if held.base.leader_epoch >= 0:  # only a seek makes librdkafka ask whether the log has been cut short
+                place = TopicPartition(name, held.number, held.taken, leader_epoch=held.base.leader_epoch)
+                self._patiently(partial(self._consumer.seek, place))
 
     def _on_revoke(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
         """Every rebalance revokes all partitions."""
@@ -253,11 +289,10 @@ class Member:
         with self._changed:
             self._unbuffer()
             self._changed.wait_for(lambda: self._leaving or not any(p.open for p in partitions.values()), _HANDOVER)
-        if offsets := self._uncommitted():
-            with suppress(KafkaException):  # the next owner repeats a little
-                self._on_commit(None, consumer.commit(offsets=offsets, asynchronous=False))
+        if not self._leaving:
+            self._keeper.flush(consumer)
         self._on_lost(consumer, revoked)
-        self._unfinished = {number: held for number, held in partitions.items() if held.taken != held.committed}
+        self._revoked = partitions
 
     def _on_lost(self, consumer: Consumer, lost: list[TopicPartition]) -> None:
         with self._changed:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -10,7 +10,10 @@ from bridge.contracts import ConfigError, Destination, Source
 from bridge.message import MAX_BODY, Message
 from bridge.settings import Duration, Secret, Settings, Size, Text, Tls
 from bridge.transports.kafka.options import Options
-from bridge.transports.queue import Queue
+from bridge.transports.queue import Queue, SourceContext
+
+if TYPE_CHECKING:
+    from bridge.transports.kafka.locator import Locator
 
 PORT = 9092
 Mechanism = Annotated[
@@ -33,7 +36,10 @@ class KafkaQueue(Queue):
     consumer_group: Text | None = Field(
         None, min_length=1, description="The group that keeps the reading position; default: queue-bridge.TOPIC"
     )
-    start: Literal["earliest", "latest"] = Field("earliest", description="Where a group with no position starts")
+    start: Literal["earliest", "latest"] = Field("earliest", description="Where a new reader starts")
+    require_topic_id: bool = Field(
+        True, description="Refuse to read from a cluster without topic ids, where a recreated topic would go unnoticed"
+    )
     tls: Tls | None = Field(None, description="Turns TLS on; an empty table trusts the system's CAs")
     sasl: Sasl | None = Field(None, description="Log in with SASL")
     max_message_size: Size = Field(
@@ -47,15 +53,30 @@ class KafkaQueue(Queue):
     )
     options: Options = Field({}, description="librdkafka properties; those that would break a promise are refused")
 
+    _context: SourceContext | None = None
+
     @property
     def group(self) -> str:
         # One group per topic: a rebalance stirs the whole group, and names in the config may change.
         return self.consumer_group or f"queue-bridge.{self.name}"
 
+    def read_by(self, context: SourceContext) -> Self:
+        queue = self.model_copy()
+        queue._context = context
+        return queue
+
+    def locator(self) -> "Locator":
+        from bridge.transports.kafka.locator import Locator
+
+        return Locator(self, self._context)
+
     def source(self, *, exclusive: bool = False) -> Source:
         from bridge.transports.kafka.source import KafkaSource
 
-        return KafkaSource(self, exclusive)
+        return KafkaSource(self.locator(), exclusive)
+
+    def source_for(self, context: SourceContext) -> Source:
+        return self.read_by(context).source(exclusive=context.exclusive)
 
     def destination(self) -> Destination:
         from bridge.transports.kafka.destination import KafkaDestination
@@ -65,12 +86,12 @@ class KafkaQueue(Queue):
     def peek(self) -> Iterator[Message]:
         from bridge.transports.kafka.look import peek
 
-        return peek(self)
+        return peek(self.locator())
 
     def probe(self) -> int | None:
         from bridge.transports.kafka.look import probe
 
-        return probe(self)
+        return probe(self.locator())
 
     def faults(self, role: Literal["source", "destination"]) -> list[str]:
         faults = []

@@ -8,15 +8,14 @@ from confluent_kafka import KafkaException
 
 from bridge.contracts import Delivery, Down, Source
 from bridge.transports.kafka.cluster import PING, as_down, connected
-from bridge.transports.kafka.member import Member
-from bridge.transports.kafka.settings import KafkaQueue
-
-BLIND = 30.0  # seconds with neither records nor offsets that make an outage, even if some broker answers
+from bridge.transports.kafka.locator import Located, Locator
+from bridge.transports.kafka.member import BLIND, Member
 
 
 class KafkaSource(Source):
-    def __init__(self, queue: KafkaQueue, exclusive: bool) -> None:
-        self._queue = queue
+    def __init__(self, locator: Locator, exclusive: bool) -> None:
+        self._queue = locator.queue
+        self._locator = locator
         self._exclusive = exclusive
         self._held = ExitStack()
 
@@ -24,11 +23,9 @@ class KafkaSource(Source):
         queue = self._queue
         with ExitStack() as held, as_down(queue):
             self._cluster = cluster = held.enter_context(connected(queue))
-            partitions = cluster.partitions(queue.name)
-            if partitions and queue.start == "latest" and not cluster.committed(queue, partitions):
-                # Committed at once, or each restart before the first record would skip to a newer end.
-                cluster.skip_to_end(queue, partitions)
-            self._member = Member(queue, cluster, self._exclusive, wake)
+            topic = cluster.topic(queue.name)
+            self._locator.begin(cluster, topic)
+            self._member = Member(self._locator, cluster, topic, self._exclusive, wake)
             held.callback(self._member.leave)
             self._seen = time.monotonic()
             self._held = held.pop_all()
@@ -47,19 +44,32 @@ class KafkaSource(Source):
         self._held.close()
 
     def drained(self) -> bool:
+        """Deleted records count as work left until their alert is in the store."""
         with as_down(self._queue):
-            return self._lag(5.0) == 0
+            located = self._locate(5.0, exactly=True)
+        if located is None or any(at.position.offset != at.log.end for at in located):
+            return False
+        return all(held.has_told for held in self._member.partitions().values())
 
     def backlog(self) -> int | None:
         with as_down(self._queue):
             try:
-                return self._lag(PING)
+                located = self._locate(PING)
             except KafkaException:
                 if time.monotonic() - self._seen > BLIND:
                     raise
                 return None
+        return None if located is None else sum(at.unread.end - at.unread.start for at in located)
 
-    def _lag(self, timeout: float) -> int:
-        spans = self._cluster.unread(self._queue, self._member.positions(), timeout)
+    def _locate(self, timeout: float, *, exactly: bool = False) -> list[Located] | None:
+        """With the member's own positions, which may not be committed yet. None if it has yet to find the topic."""
+        own = {number: held.position() for number, held in self._member.partitions().items()}
+        topic, known = self._cluster.topic(self._queue.name, timeout), self._member.topic
+        if (topic and topic.id) != (known and known.id):
+            return None
+        located = {}
+        if topic:  # a partition that is not assigned yet may be due to go back to the store's position
+            ask_store = exactly and len(own) < len(topic.partitions)
+            located = self._locator.locate(self._cluster, topic, timeout, ask_store=ask_store)
         self._seen = time.monotonic()
-        return sum(span.end - span.start for span in spans.values())
+        return [at._replace(position=own.get(number, at.position)) for number, at in located.items()]

@@ -1,4 +1,4 @@
-"""Reads and sets a group's positions through a consumer that never joins it.
+"""Reads and sets a group's commits through a consumer that never joins it.
 
 The admin client has calls for this, but librdkafka crashes the process when the answer is "not the coordinator".
 """
@@ -15,7 +15,7 @@ _SETTINGS = {"enable.auto.commit": False, "isolation.level": "read_uncommitted"}
 _PASSING = (KafkaError._TIMED_OUT, KafkaError._WAIT_COORD, KafkaError.NOT_COORDINATOR)
 
 
-class Positions:
+class Group:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # the driver lets one thread at a time into a consumer
         self._consumer: Consumer | None = None
@@ -38,11 +38,10 @@ class Positions:
                 finally:
                     _raise_refusal(consumer)
 
-    def write(self, queue: KafkaQueue, offsets: dict[int, int]) -> list[TopicPartition]:
+    def write(self, queue: KafkaQueue, offsets: list[TopicPartition]) -> list[TopicPartition]:
         """For a group that has no members. Raises KafkaException."""
-        wanted = [TopicPartition(queue.name, *offset) for offset in offsets.items()]
         with self._lock:
-            return self._opened(queue).commit(offsets=wanted, asynchronous=False)
+            return self._opened(queue).commit(offsets=offsets, asynchronous=False)
 
     def _opened(self, queue: KafkaQueue) -> Consumer:
         if self._consumer is None:

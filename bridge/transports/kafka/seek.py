@@ -1,0 +1,55 @@
+"""Moves a reader's position, whether or not instances are reading."""
+
+import time
+from typing import Literal, NamedTuple
+
+from bridge.contracts import BridgeError
+from bridge.transports.kafka.cluster import as_down, connected
+from bridge.transports.kafka.locator import Locator
+from bridge.transports.kafka.resume import marked, marker_of, reset
+
+Target = Literal["earliest", "latest"] | int  # a number is a time, in milliseconds since 1970
+
+
+class Moved(NamedTuple):
+    partition: int
+    before: int
+    after: int
+    end: int
+
+
+def seek(locator: Locator, to: Target, timeout: float) -> tuple[list[Moved], bool]:
+    """Also tells whether the group has followed. If not, its members do as soon as they next reach the store."""
+    queue = locator.queue
+    with connected(queue) as cluster, as_down(queue):
+        if (topic := cluster.topic(queue.name)) is None:
+            raise BridgeError(f"{queue.key}: topic {queue.name} does not exist")
+        reader, located = locator.reader(cluster, topic), locator.locate(cluster, topic)
+        if to == "earliest":
+            offsets = {n: at.log.start for n, at in located.items()}
+        elif to == "latest":
+            offsets = cluster.stable_ends(queue.name, topic.partitions)
+        else:
+            offsets = cluster.offsets_at(queue.name, topic.partitions, to)
+        targets = {n: reset(offsets[n], at.position, at.stored, at.committed) for n, at in located.items()}
+        commits = [marked(reader, n, position) for n, position in targets.items()]
+
+        # Another program's commit would count as a later reset, so it must be replaced first.
+        is_foreign = any(at.is_foreign for at in located.values())
+        if is_foreign and not cluster.commit(queue, commits):
+            raise BridgeError(
+                f"{queue.key}: another program, or queue-bridge 0.1.0, is reading in the group {queue.group}; "
+                "stop it first"
+            )
+        locator.save(reader, targets)
+
+        def has_followed() -> bool:
+            found = cluster.committed(queue, topic.partitions)
+            times = {n: marker.position.reset_at for n, commit in found.items() if (marker := marker_of(commit))}
+            return all(times.get(n, 0) >= at.reset_at for n, at in targets.items()) or cluster.commit(queue, commits)
+
+        deadline = time.monotonic() + timeout
+        while not (followed := has_followed()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    moved = [Moved(n, at.unread.start, offsets[n], max(offsets[n], at.log.end)) for n, at in located.items()]
+    return moved, followed

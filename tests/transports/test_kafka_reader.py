@@ -1,0 +1,213 @@
+"""A Kafka source with a store, driven without the engine."""
+
+import shutil
+import time
+from contextlib import closing
+from datetime import UTC, datetime
+
+import pytest
+import sqlalchemy as sa
+from confluent_kafka import Consumer, Producer
+from confluent_kafka.admin import AdminClient, NewPartitions
+
+from bridge.contracts import BridgeError, ConfigError
+from bridge.secrets import Url
+from bridge.store import schema
+from bridge.store.database import Database
+from bridge.transports.queue import SourceContext
+from tests.support import eventually, make_queue, reading
+from tests.transports.kafka_admin import commit_of, delete_group, delete_records, set_offset
+from tests.transports.test_kafka import bodies, committed, numbers, plain, put, raised
+
+QUICK = {"fetch.wait.max.ms": 20, "heartbeat.interval.ms": 100}
+
+
+@pytest.fixture
+def topic(kafka, name):
+    def create(partitions=1, **keys):
+        kafka.create_topic(name, partitions)
+        return make_queue(kafka.url, name, options=QUICK, **keys)
+
+    return create
+
+
+def open_store(folder):
+    return closing(Database(Url("sqlite:///bridge.db", folder, "store.url")))
+
+
+def read(q, folder):
+    """Runs a source on the store in this folder until it is drained, and returns what it gave."""
+    with open_store(folder) as store:
+        source, taken = q.source_for(SourceContext("rule", store)), []
+
+        def is_drained():
+            deliveries = source.take(1000, 2**20)
+            taken.extend(deliveries)
+            source.ack(deliveries)
+            return not deliveries and source.drained()
+
+        with reading(source):
+            eventually(is_drained)
+    return taken
+
+
+def skipped(folder):
+    with open_store(folder) as store, store.connect() as connection:
+        return connection.scalars(sa.select(schema.alerts.c.total)).all()
+
+
+def keys(deliveries):
+    return {delivery.key for delivery in deliveries}
+
+
+def test_each_reset_gives_new_keys_and_a_forward_one_raises_no_alert(topic, tmp_path):
+    q = topic()
+    put(q, numbers(4))
+    seen = keys(read(q, tmp_path))
+    for _ in range(2):
+        set_offset(q, 1)
+        again = read(q, tmp_path)
+        assert bodies(again) == numbers(3, 1)
+        assert seen.isdisjoint(keys(again))
+        seen |= keys(again)
+    set_offset(q, 3, commit_of(q).metadata)  # a tool that keeps the metadata
+    assert bodies(read(q, tmp_path)) == [b"3"]
+
+    put(q, numbers(4, 4))
+    delete_records(q, 6)
+    set_offset(q, 7)
+    assert bodies(read(q, tmp_path)) == [b"7"]
+    set_offset(q, 0)
+    assert bodies(read(q, tmp_path)) == [b"6", b"7"]
+    assert skipped(tmp_path) == []
+
+
+def test_a_restored_store_gets_its_records_again_and_a_new_store_does_not(topic, tmp_path):
+    q, live = topic(), tmp_path / "live"
+    live.mkdir()
+    with open_store(live) as store:
+        store.prepare()
+    shutil.copytree(live, tmp_path / "before-the-rule")
+    put(q, numbers(3))
+    read(q, live)
+    shutil.copytree(live, tmp_path / "backup")
+    put(q, numbers(3, 3))
+    lost = read(q, live)
+
+    again = read(q, tmp_path / "backup")
+    assert (bodies(again), keys(again)) == (numbers(3, 3), keys(lost))
+    assert bodies(read(q, tmp_path / "before-the-rule")) == numbers(6)
+    put(q, [b"new"])
+    assert bodies(read(q, tmp_path)) == [b"new"]
+
+
+def test_a_store_that_is_restored_under_a_running_source_is_noticed(topic, tmp_path):
+    q = topic()
+    put(q, numbers(3))
+    with open_store(tmp_path) as store:
+        source = q.source_for(SourceContext("rule", store))
+        with reading(source) as take:
+            source.ack(take(3))
+            eventually(lambda: '"revision":2' in commit_of(q).metadata)
+            with store.write() as connection:
+                connection.exec_driver_sql("UPDATE bridge_positions SET next_offset = 0, revision = 1")
+            assert "restored" in eventually(lambda: raised(lambda: source.take(0, 0)))
+    assert bodies(read(q, tmp_path)) == numbers(3)
+
+
+def test_latest_skips_nothing_in_partitions_that_were_never_read(kafka, topic, tmp_path, name):
+    awaited = make_queue(kafka.url, name, options=QUICK, start="latest")
+    assert read(awaited, tmp_path) == []
+    q = topic(2, start="latest")
+    put(q, [{"value": b"first", "partition": 0}])
+    assert bodies(read(q, tmp_path)) == [b"first"]
+
+    delete_group(q)
+    admin = AdminClient(plain(q))
+    admin.create_partitions([NewPartitions(q.name, 3)])[q.name].result(30)
+    eventually(lambda: len(admin.list_topics(q.name, 10).topics[q.name].partitions) == 3)
+    put(q, [{"value": b"%d" % n, "partition": n} for n in range(3)])
+    assert sorted(bodies(read(q, tmp_path))) == numbers(3)
+
+
+def test_deleted_records_are_counted_once_and_transaction_gaps_are_not(topic, tmp_path):
+    q = topic()
+    producer = Producer(plain(q, **{"transactional.id": q.name}))
+    producer.init_transactions(30)
+    for body, end in ((b"aborted", producer.abort_transaction), (b"kept", producer.commit_transaction)):
+        producer.begin_transaction()
+        producer.produce(q.name, body)
+        producer.flush(30)
+        end(30)
+    eventually(lambda: q.probe() == 4)
+    assert bodies(read(q, tmp_path)) == [b"kept"]
+    delete_records(q, 4)
+    assert (read(q, tmp_path), skipped(tmp_path)) == ([], [])
+
+    put(q, numbers(5))
+    delete_records(q, 9)
+    assert (read(q, tmp_path), skipped(tmp_path)) == ([], [5])
+    delete_group(q)
+    assert (read(q, tmp_path), skipped(tmp_path)) == ([], [5])
+
+
+def test_a_log_that_is_shorter_than_the_position_is_read_again_from_its_end(topic, tmp_path):
+    q = topic()
+    put(q, numbers(3))
+    first = read(q, tmp_path)
+    # As if three more records had been read, and a new leader had then cut them off.
+    set_offset(q, 6, commit_of(q).metadata.replace('"offset":3', '"offset":6'))
+    assert (read(q, tmp_path), committed(q)) == ([], [3])
+    put(q, [b"new"])
+    (new,) = read(q, tmp_path)
+    assert new.message.body == b"new"
+    assert new.key[:14] != first[0].key[:14]  # so no receipt for the lost record at its offset can hide it
+
+
+def test_seek_moves_a_stopped_rule_and_peek_agrees(site, topic):
+    q = topic()
+    now = int(time.time())
+    put(q, [{"value": body, "timestamp": (now - 3600 * (3 - n)) * 1000} for n, body in enumerate(numbers(3))])
+    site.configure(
+        f"""
+        [queues.IN]
+        url = "{q.url}"
+        name = "{q.name}"
+        [queues.OUT]
+        [rules.copy]
+        from = "IN"
+        to = "OUT"
+        [rules.other]
+        from = "OUT"
+        task = "dump"
+        """
+    )
+    with site.api() as bridge:
+        for to, first in (("latest", 3), ("150m", 1), (datetime.fromtimestamp(now - 3600, UTC), 2), ("1s", 3)):
+            assert bridge.seek("copy", to).partitions[0]["after"] == first
+            assert [message.body for message in bridge.peek("IN")] == numbers(3 - first, first)
+        with pytest.raises(ConfigError, match="give earliest, latest, a time"):
+            bridge.seek("copy", "soon")
+        with pytest.raises(ConfigError, match="does not read Kafka"):
+            bridge.seek("other", "latest")
+        set_offset(q, 2)
+        bridge.seek("copy", "earliest")
+    delete_group(q)
+    assert bodies(read(q, site.folder)) == numbers(3)
+
+
+def test_seek_refuses_while_another_program_reads_in_the_group(site, topic):
+    q = topic()
+    put(q, numbers(2))
+    site.configure(f'[rules.copy]\nfrom = {{ url = "{q.url}", name = "{q.name}" }}\ntask = "dump"\n')
+    with Consumer(plain(q, **{"group.id": q.group, "auto.offset.reset": "earliest"})) as other, site.api() as bridge:
+        other.subscribe([q.name])
+        other.commit(other.poll(30), asynchronous=False)
+        with pytest.raises(BridgeError, match="another program"):
+            bridge.seek("copy", "latest")
+
+
+def test_without_the_store_a_group_with_no_commit_waits(topic, tmp_path):
+    q = topic(start="latest")
+    with open_store(tmp_path / "missing") as store, closing(q.source_for(SourceContext("rule", store))) as source:
+        assert "only the store can tell" in raised(lambda: source.open(lambda: None))
