@@ -122,6 +122,7 @@ class Delivery(msgspec.Struct, eq=False):
     alone: bool = False  # suspected of a crash, so never batched with others
     fingerprint: bytes | None = None
     content: bytes | None = None  # a digest, where the producer chose the fingerprint and must not reuse it
+    receipt: bytes | None = None  # of the row that was parked or staged for it; it ends after the acknowledgement
     feed: int = 0  # the worker's own notes: which of its sources, in what order and when
     ticket: int = 0
     taken_at: float = 0.0
@@ -149,7 +150,11 @@ class Delivery(msgspec.Struct, eq=False):
 
 def digest(identity: str, message: Message) -> bytes:
     texts = f"{identity!r}{message.correlation_id!r}{message.group!r}{message.type!r}{message.body is None}"
-    hashed = sha256(texts.encode() + values.encode(message.parameters, _sorted_json))
+    try:
+        parameters = values.encode(message.parameters, _sorted_json)
+    except (ValueError, TypeError, RecursionError):  # even such a message needs a key to become a dead letter
+        parameters = b""
+    hashed = sha256(texts.encode() + parameters)
     hashed.update(message.body or b"")
     return hashed.digest()[:16]
 
@@ -209,7 +214,7 @@ class Source(ABC):
         """Hand these back, if that costs them nothing. False leaves them with the worker."""
         return False
 
-    def fail_in_place(self) -> Callable[..., None] | None:
+    def fail_in_place(self) -> Callable[..., list[bool]] | None:
         """For rows in the store: what makes retries or dead letters of them. Other failures are copied there."""
         return None
 

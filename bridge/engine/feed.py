@@ -18,6 +18,7 @@ class Feed:
         self.is_open = False
         self.fault: Fault | None = None
         self.first_ticket = 0  # deliveries before it came over an earlier connection
+        self.opened_at = 0.0
         self.backlog: int | None = None
         self.held: list[str] = []
         self._wake = wake
@@ -43,7 +44,7 @@ class Feed:
         if not self.is_open:
             self.is_open, self._connected, self._wanted = True, False, 0
             self.source.open(self._wake)
-            self._connected = True
+            self._connected, self.opened_at = True, time.monotonic()
 
     def ack(self, deliveries: Sequence[Delivery]) -> bool:
         return self.did(self.source.ack, deliveries)
@@ -88,5 +89,7 @@ class Feed:
     def close(self) -> None:
         if self.is_open:
             self.is_open, self.backlog, self.held = False, None, []
-            self.source.close()
-            self._on_close(self)
+            try:
+                self.source.close()
+            finally:
+                self._on_close(self)

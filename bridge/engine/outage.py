@@ -8,6 +8,7 @@ from bridge.contracts import Delivery, Down, Unavailable, Unknown
 
 MAX_DOUBTS = 20_000
 MAX_QUIET = 3600.0
+MAX_ROUND = 32  # probes in a round, and as many again of messages that were blamed before
 
 
 def usual_wait(failures: int) -> float:
@@ -39,9 +40,11 @@ class Outage:
     def __init__(self, wait: Callable[[int], float] = usual_wait) -> None:
         self.fault: Fault | None = None
         self.probe: Delivery | None = None
+        self.scout: Delivery | None = None  # the probe, if it comes from far behind the front
+        self.has_blamed = False  # since a message last proved that the destination works
         self.quiet_until = 0.0  # as the destination asked
         self._wait = wait
-        self._recoveries = 0
+        self.recoveries = 0
         self._doubts: dict[bytes, int] = {}  # the number of recoveries when each first failed
         self._singly: set[bytes] = set()  # in flight when a connection broke, so they go on one at a time
         self._twice: set[bytes] = set()  # and then again, which any second outage does to one of them
@@ -50,6 +53,7 @@ class Outage:
         self._culprits: set[bytes] = set()  # tried in this outage, and blamed for an earlier one
         self._not_before = 0.0  # as the destination asked of one of them
         self._budget = 0
+        self._culprit_budget = MAX_ROUND
         self._round_over = False
 
     @property
@@ -65,12 +69,35 @@ class Outage:
     def has_suspects(self) -> bool:
         return bool(self._singly)
 
+    @property
+    def starts_round(self) -> bool:
+        return not self._round
+
+    @property
+    def tried(self) -> int:
+        """How many different messages this outage has refused."""
+        return len(self._tries)
+
+    @property
+    def has_room_for_culprits(self) -> bool:
+        return self._culprit_budget > 0
+
+    def has_tried(self, delivery: Delivery) -> bool:
+        """In this round."""
+        return delivery.key in self._round
+
+    def has_refused(self, delivery: Delivery) -> bool:
+        """In this outage."""
+        return delivery.key in self._tries
+
     def blames(self, delivery: Delivery, error: Unavailable, *, blamed_before: bool) -> bool:
         if type(error) is Down:
             return False
         alone = not isinstance(error, Unknown) or delivery.key in self._twice
-        if alone and self._doubts.get(delivery.key, self._recoveries) < self._recoveries:
+        # Once a whole round has been refused, the message that passed says nothing about the destination any more.
+        if alone and not self.is_certain and self._doubts.get(delivery.key, self.recoveries) < self.recoveries:
             self.clear([delivery])
+            self.has_blamed = True
             return True
         if blamed_before and not isinstance(error, Unknown):
             self._culprits.add(delivery.key)
@@ -84,13 +111,14 @@ class Outage:
         probed = self.probe in deliveries
         asked = min(max(error.after or 0, error.not_before), MAX_QUIET)
         if type(error) is not Down:
-            if len(self._doubts) > MAX_DOUBTS:
-                self._doubts, self._singly, self._twice, self._tries = {}, set(), set(), {}
+            if max(len(self._doubts), len(self._tries)) > MAX_DOUBTS:
+                self._doubts, self._singly, self._twice, self._tries, self._culprits = {}, set(), set(), {}, set()
             for delivery in deliveries:
                 if isinstance(error, Unknown) and delivery.key in self._singly:
                     self._twice.add(delivery.key)
-                else:
-                    self._doubts[delivery.key] = self._recoveries
+                elif isinstance(error, Unknown) or delivery is not self.scout:
+                    # A scout's turn may come hours later, and in another outage.
+                    self._doubts[delivery.key] = self.recoveries
                 self._tries[delivery.key] = self._tries.get(delivery.key, 0) + 1
                 self._round.add(delivery.key)
                 if isinstance(error, Unknown):
@@ -98,9 +126,10 @@ class Outage:
         if probed:
             self.probe = None
         if first:
-            self._budget, self._round_over = 3, False
+            self._budget, self._culprit_budget, self._round_over = 3, MAX_ROUND, False
         if not isinstance(error, Down | Unknown) and deliveries and all(d.key in self._culprits for d in deliveries):
             self._not_before = now + asked
+            self._culprit_budget -= 1
             return
         if probed and not first:
             self._budget = min(self._budget, 2) - 1 if isinstance(error, Unknown) else self._budget - 1
@@ -130,18 +159,16 @@ class Outage:
     def begin_round(self, now: float) -> None:
         """Starts the next round if it is time."""
         if self.fault and self._round_over and now >= self.fault.retry_at:
-            self._round_over, self._budget = False, min(4 << self.fault.failures, 32)
+            self._round_over, self._budget = False, min(4 << self.fault.failures, MAX_ROUND)
+            self._culprit_budget = MAX_ROUND
             self._round.clear()
 
     def may_probe(self, now: float) -> bool:
         """A round that ran out of messages early still has room for one that arrives during its wait."""
         return self.probe is None and self._budget > 0 and now >= self.quiet_until
 
-    def choose(self, waiting: Sequence[Delivery]) -> tuple[Delivery | None, bool]:
-        """The next probe, and whether it would be better to look for a message not yet tried."""
-        if not self._round:
-            return (waiting[0], False) if waiting else (None, True)
-        others = [delivery for delivery in waiting if delivery.key not in self._round]
+    def choose(self, others: Sequence[Delivery]) -> tuple[Delivery | None, bool]:
+        """The one that was tried least, and whether it would be better to look for a message not yet tried."""
         best = min(others, key=lambda delivery: self._tries.get(delivery.key, 0), default=None)
         return best, best is None or best.key in self._tries
 
@@ -158,7 +185,8 @@ class Outage:
 
     def end(self, *, proven: bool) -> None:
         """`proven` if a message passed; otherwise there was none to try."""
-        self._recoveries += proven
+        self.recoveries += proven
+        self.has_blamed &= not proven
         self.fault = self.probe = None
         self._not_before = 0
         self._tries.clear()

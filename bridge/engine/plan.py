@@ -11,15 +11,16 @@ from bridge.engine.gate import Gate, Throttle, Timer
 from bridge.engine.outage import usual_wait
 from bridge.engine.tally import Tally
 from bridge.steps import Stepped
+from bridge.store.ordered import Lanes
 from bridge.tasks import Task
 from bridge.transports.database import SqlQueue
 from bridge.transports.database.deliveries import Reading
-from bridge.transports.database.ordered import GroupSource, LineSource
+from bridge.transports.database.grouping import Grouping
+from bridge.transports.database.ordered import GroupSource, LineSource, MovingSource
+from bridge.transports.database.parking import Parking
 from bridge.transports.database.source import RowSource
 from bridge.transports.database.stage import Stage
 from bridge.transports.queue import Queue
-
-_CLAIMS = {"shared": RowSource, "keyed": GroupSource, "failover": LineSource, "exclusive": LineSource}
 
 
 @dataclass
@@ -29,8 +30,7 @@ class Plan:
     tally: Tally
     sources: list[Source]  # the store's rows for this rule, then `broker` if there is one
     destination: Destination
-    parking: RowSource  # takes the failed messages of sources that cannot keep them
-    keep: float
+    parking: Parking  # takes the failed messages of sources that cannot keep them
     broker: Source | None = None
     exclusive: bool = False  # runs on one instance at a time
     is_intake: bool = False  # only moves messages into the store, for the rule's other worker
@@ -38,6 +38,11 @@ class Plan:
     timer: Timer | None = None
     throttle: Throttle | None = None
     outage_wait: Callable[[int], float] = usual_wait
+
+    @property
+    def keeps_order(self) -> bool:
+        """Is this the intake of an ordered rule? There no message may ever overtake another."""
+        return self.is_intake and self.exclusive
 
 
 class Planner:
@@ -58,9 +63,11 @@ class Planner:
         gate = Gate(rule, self.lease, needs_holder=single or (ordered and has_intake))
         tally, keep = Tally(rule.name, self.instance), self.config.store.dedupe_window
 
-        kind = _CLAIMS[settings.mode]
-        rows = [self._rows(rule, kind, name) for name in (staged(rule.queue), rule.queue)[: 1 if has_intake else 2]]
-        main = Plan(rule, gate, tally, [*rows], self._destination(rule, single), rows[-1], keep, exclusive=single)
+        grouping = _grouping(rule)
+        names = (staged(rule.queue), rule.queue)[: 1 if has_intake else 2]
+        rows = [self._rows(rule, name, grouping) for name in names]
+        parking = Parking(rows[-1], keep)
+        main = Plan(rule, gate, tally, [*rows], self._destination(rule, single), parking, exclusive=single)
         main.outage_wait = _outage_wait(rule)
         if settings.schedule and not self.drain:
             main.timer = Timer(settings.schedule, settings.timezone)
@@ -69,10 +76,10 @@ class Planner:
 
         first = main
         if has_intake:
-            group_by = settings.group_by.value if settings.group_by else None
-            stage = Stage(self.databases.store, staged(rule.queue), keep, settings.max_staged, group_by)
-            arrivals = self._rows(rule, RowSource, rule.queue, intake=True)
-            first = Plan(rule, gate, tally, [arrivals], stage, arrivals, keep, exclusive=ordered, is_intake=True)
+            stage = Stage(self.databases.store, staged(rule.queue), keep, settings.max_staged, grouping)
+            arrivals = self._rows(rule, rule.queue, None, intake=True)
+            parking = Parking(arrivals, keep, hop=0)
+            first = Plan(rule, gate, tally, [arrivals], stage, parking, exclusive=ordered, is_intake=True)
         if rule.dead_of:
             first.sources += [self._dead(rule, name) for name in (rule.dead_of, staged(rule.dead_of))]
         elif queue and outside:
@@ -81,7 +88,7 @@ class Planner:
         first.rules = main.rules = len(self.config.rules)
         return [first, main] if has_intake else [main]
 
-    def _rows(self, rule: Rule, kind: type[RowSource], name: str, *, intake: bool = False) -> RowSource:
+    def _rows(self, rule: Rule, name: str, grouping: Grouping | None, *, intake: bool = False) -> RowSource:
         reading = Reading(
             name,
             rule.source.label if rule.source else rule.queue,
@@ -92,7 +99,11 @@ class Planner:
         # A drain waits for a retry that is about to be due, unless that could go on for ever.
         soon = 0.5 if self.drain and rule.settings.retry.attempts != "unlimited" else 0
         max_age = rule.source.expire_after if rule.source else None
-        return kind(self.lease, reading, rule.settings.loop_delay, max_age, soon)
+        common = self.lease, reading, rule.settings.loop_delay, max_age, soon
+        if intake or not reading.in_order:
+            return (MovingSource if reading.in_order else RowSource)(*common)
+        lanes = Lanes(rule.queue, staged(rule.queue), grouping.tag if grouping else "")
+        return (GroupSource if grouping else LineSource)(*common, lanes=lanes, grouping=grouping)
 
     def _dead(self, rule: Rule, name: str) -> RowSource:
         return RowSource(self.lease, Reading(name, rule.dead_of or name, dead=True), rule.settings.loop_delay)
@@ -104,7 +115,7 @@ class Planner:
         reading = Reading(
             queue.name, queue.label, in_store=False, in_order=exclusive, runs_code=rule.runs_code and not exclusive
         )
-        return RowSource(lease, reading, rule.settings.loop_delay)
+        return (MovingSource if exclusive else RowSource)(lease, reading, rule.settings.loop_delay)
 
     def _destination(self, rule: Rule, single: bool) -> Destination:
         consumers = 1 if single else rule.settings.consumers
@@ -114,6 +125,12 @@ class Planner:
         else:
             destination = queue_destination(self.config, self.databases, rule.target)
         return Stepped(rule.steps, destination, consumers, consumers == 1) if rule.steps else destination
+
+
+def _grouping(rule: Rule) -> Grouping | None:
+    if group_by := rule.settings.group_by:
+        return Grouping(group_by.text, group_by.value)
+    return Grouping() if rule.settings.mode == "keyed" else None
 
 
 def _outage_wait(rule: Rule) -> Callable[[int], float]:

@@ -5,7 +5,8 @@ import time
 
 from bridge.config import Rule
 from bridge.config.timing import next_time
-from bridge.contracts import Crash, Delivery, Reject, Setback, Unavailable
+from bridge.contracts import BridgeError, Crash, Delivery, Reject, Setback, Unavailable
+from bridge.engine.cycles import MAX_COPIES, Cycles
 from bridge.store.verdict import MAX_CRASHES, Verdict
 from bridge.transports.database.deliveries import past_of
 
@@ -14,6 +15,18 @@ MAX_WAIT = 366 * 86400.0
 
 
 def judge(rule: Rule, delivery: Delivery, error: Setback) -> Verdict:
+    """A message for which no next try can be worked out becomes a dead letter, so that it stops no other."""
+    try:
+        return _judge(rule, delivery, error)
+    except Exception as cause:
+        return Verdict(rule.name, f"{error}; no retry could be planned: {describe(cause)}", None, error.detail)
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, BridgeError) else f"{type(error).__name__}: {error}"
+
+
+def _judge(rule: Rule, delivery: Delivery, error: Setback) -> Verdict:
     policy = rule.settings.retry
     attempts = delivery.taken.attempt
     verdict = Verdict(rule.name, str(error), None, error.detail, attempts)
@@ -40,7 +53,7 @@ def judge(rule: Rule, delivery: Delivery, error: Setback) -> Verdict:
     return verdict
 
 
-def barred(rule: Rule, delivery: Delivery, now: float) -> Verdict | None:
+def barred(rule: Rule, delivery: Delivery, now: float, cycles: Cycles) -> Verdict | None:
     """The dead letter that a message must become without a try, if any."""
     message = delivery.message
     if delivery.error:
@@ -49,6 +62,9 @@ def barred(rule: Rule, delivery: Delivery, now: float) -> Verdict | None:
         return Verdict(
             rule.name, f"it has passed {MAX_HOPS} rules, so they must form a cycle", attempts=message.attempt
         )
+    if message.hops > 1 and cycles.multiplies(message):
+        error = f"over {MAX_COPIES} copies of it came round at once, so the rules must form a cycle that branches"
+        return Verdict(rule.name, error, attempts=message.attempt)
     if message.expires_at and message.expires_at.timestamp() <= now:
         error = f"expired: its expires_at was {message.expires_at.isoformat(timespec='seconds')}"
         return Verdict(rule.name, error, attempts=max(1, message.attempt - 1), kind="expired")

@@ -1,32 +1,36 @@
 """Takes each delivery from its outcome to its acknowledgement. Nothing else acknowledges a source."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from bridge import log
-from bridge.contracts import BridgeError, Delivery, Done, Down, NotStarted, Outcome, Unavailable, setback_of
+from bridge.contracts import Delivery, Done, Down, NotStarted, Outcome, Unavailable, setback_of
+from bridge.engine.admission import Admission
+from bridge.engine.cycles import Cycles
 from bridge.engine.feed import Feed
+from bridge.engine.handover import Handover
 from bridge.engine.outage import Fault
 from bridge.engine.outlet import Outlet
-from bridge.engine.plan import Plan
-from bridge.engine.policy import barred, judge
-from bridge.engine.window import Window
+from bridge.engine.policy import barred, describe, judge
+from bridge.engine.recorder import Recorder
 from bridge.store.verdict import Verdict
-from bridge.transports.database.deliveries import last_kind, past_of
-
-LOGGED_A_MINUTE = 20  # failures of one rule; the store has them all
+from bridge.transports.database.deliveries import was_blamed
 
 
 class Settlement:
-    def __init__(self, plan: Plan, window: Window, feeds: Sequence[Feed], outlet: Outlet) -> None:
-        self.plan = plan
-        self.window = window
-        self.feeds = feeds
+    def __init__(self, admission: Admission, outlet: Outlet) -> None:
+        self.admission = admission
+        self.plan, self.window, self.feeds = admission.plan, admission.window, admission.feeds
         self.outlet = outlet
-        self.fault: Fault | None = None  # the store will not take failed messages
-        self._log_minute, self._logged = 0.0, 0
+        self.recorder = Recorder(self.plan, self.window)
+        self.handover = Handover(self.window, self.plan.parking.end_receipts)
+        self._cycles = Cycles()
+
+    @property
+    def fault(self) -> Fault | None:
+        """Why the store does not take failed messages."""
+        return self.recorder.fault
 
     def is_stale(self, delivery: Delivery) -> bool:
         """Its handle died with its connection; the source will deliver it again."""
@@ -73,6 +77,7 @@ class Settlement:
             return []
         assert isinstance(outcome, Done)
         if outcome is Done.DELIVERED and not self.plan.is_intake:
+            self._cycles.count(deliveries)
             self.plan.tally.add(outcome.value, len(deliveries), time.monotonic() - deliveries[0].taken_at)
         else:
             self.plan.tally.add("staged" if outcome is Done.DELIVERED else outcome.value, len(deliveries))
@@ -82,7 +87,7 @@ class Settlement:
     def _record_outage(self, deliveries: list[Delivery], error: Unavailable) -> list[Delivery]:
         outage, back = self.outlet.outage, []
         for delivery in deliveries:
-            if outage.blames(delivery, error, blamed_before=last_kind(past_of(delivery).history) == "unavailable"):
+            if outage.blames(delivery, error, blamed_before=was_blamed(delivery)):
                 self.window.failed += [(d, judge(self.plan.rule, d, error)) for d in self._fresh([delivery])]
                 if outage.probe is delivery:
                     outage.probe = None
@@ -99,7 +104,11 @@ class Settlement:
         """Those that may go to the destination; the others are unreadable, expired or caught in a cycle."""
         now, rule, passed = time.time(), self.plan.rule, []
         for delivery in launched:
-            if (verdict := barred(rule, delivery, now)) is None:
+            try:
+                verdict = barred(rule, delivery, now, self._cycles)
+            except Exception as error:
+                verdict = Verdict(rule.name, f"its fields cannot be read: {describe(error)}")
+            if verdict is None:
                 passed.append(delivery)
             elif verdict.kind == "expired" and rule.source and rule.source.on_expiry == "delete":
                 self.plan.tally.add(Done.DROPPED.value, 1)
@@ -114,68 +123,58 @@ class Settlement:
         window = self.window
         before = len(window.failed), len(window.secured)
         if window.failed:
-            self._store_failures()
+            verdicts, window.failed = dict(window.failed), []
+            for feed, deliveries in self.by_feed(verdicts):
+                self.recorder.record(feed, [(delivery, verdicts[delivery]) for delivery in deliveries])
         if window.secured:
             secured, window.secured = window.secured, []
             for feed, deliveries in self.by_feed(secured):
-                if feed.ack(deliveries) or not feed.is_open:
+                if acknowledged := feed.ack(deliveries):
+                    self.handover.acknowledged(feed, deliveries)
+                if acknowledged or not feed.is_open:
                     window.leave(deliveries)
                 else:
                     window.secure(deliveries)
         return before != (len(window.failed), len(window.secured))
 
-    def _store_failures(self) -> None:
-        window = self.window
-        verdicts, window.failed = dict(window.failed), []
-        for feed, deliveries in self.by_feed(verdicts):
-            failed = [(delivery, verdicts[delivery]) for delivery in deliveries]
-            if fail := feed.source.fail_in_place():
-                stored = feed.did(fail, failed)
-                if stored or not feed.is_open:
-                    window.leave(deliveries)
-            elif stored := self.in_store(self.plan.parking.park, failed, self.plan.keep):
-                window.secure(deliveries)
-            if stored:
-                self._count([verdict for _, verdict in failed])
-            elif feed.is_open:
-                window.failed += failed
+    def rescue(self) -> bool:
+        """Moves the broker's waiting messages to the store if one of them is at risk. True if it moved any."""
+        admission, window = self.admission, self.window
+        if not admission.exposed or (self.plan.is_intake and window.in_flight):  # what is in flight must stay ahead
+            return False
+        moved = any(delivery.at_risk for delivery in window.waiting) and self.adopt_waiting()
+        admission.exposed = any(delivery.at_risk for delivery in (*window.waiting, *window.in_flight))
+        return moved
 
-    def in_store(self, write: Callable[..., None], *arguments: object) -> bool:
-        """Calls `write`, unless the store has just failed. False if nothing was written."""
-        if self.fault and time.monotonic() < self.fault.retry_at:
-            return False
-        try:
-            write(*arguments)
-        except BridgeError as error:
-            self.fault = self.fault or Fault("")
-            self.fault.reason = str(error)
-            self.fault.back_off(time.monotonic())
-            return False
-        self.fault = None
-        return True
+    def adopt_waiting(self) -> bool:
+        """Secures in the store, untried and in order, all that waits from the broker. True if there was any."""
+        window = self.window
+        waiting = [delivery for delivery in window.waiting if delivery.feed == self.admission.broker]
+        if unreadable := [delivery for delivery in waiting if delivery.error]:
+            window.withdraw(unreadable)
+            window.in_flight.update(unreadable)
+            self.screen(unreadable)
+        if adopted := self.recorder.adopt([delivery for delivery in waiting if not delivery.error]):
+            window.withdraw(adopted)
+            window.secure(adopted)
+            self.admission.expect_rows()
+        return bool(adopted or unreadable)
 
     def release_waiting(self) -> None:
-        """Hands back what has not started, to the sources that can take it without harm."""
-        waiting = self.window.waiting
-        if waiting:
-            for feed, deliveries in self.by_feed(list(waiting)):
-                if feed.source.release(deliveries):
-                    self.window.leave(deliveries)
-                    self.window.withdraw(deliveries)
+        """Hands back what has not started, except rows that the broker's messages in hand would then overtake."""
+        waiting, broker, strict = self.window.waiting, self.admission.broker, self.plan.keeps_order
+        last = next((delivery.ticket for delivery in reversed(waiting) if delivery.feed == broker), -1)
+        self.release(
+            [d for d in waiting if d.feed == broker or d.ticket > last or (d.message.attempt > 1 and not strict)]
+        )
+
+    def release(self, waiting: Sequence[Delivery]) -> None:
+        """Hands these back to the sources that can take them without harm."""
+        for feed, deliveries in self.by_feed(waiting):
+            if feed.source.release(deliveries):
+                self.window.leave(deliveries)
+                self.window.withdraw(deliveries)
 
     def by_feed(self, deliveries: Iterable[Delivery]) -> list[tuple[Feed, list[Delivery]]]:
         number = attrgetter("feed")
         return [(self.feeds[at], list(group)) for at, group in groupby(sorted(deliveries, key=number), number)]
-
-    def _count(self, verdicts: list[Verdict]) -> None:
-        if (minute := time.monotonic() // 60) != self._log_minute:
-            self._log_minute, self._logged = minute, 0
-        for verdict in verdicts:
-            self.plan.tally.add("dead" if verdict.wait is None else "retried", 1)
-            self._logged += 1
-            if self._logged <= LOGGED_A_MINUTE:
-                context = {"rule": verdict.rule, "attempt": verdict.attempts, "error": verdict.error[:500]}
-                if verdict.wait is None:
-                    log.error("dead letter", **context)
-                else:
-                    log.warning("failed, will retry", **context, seconds=round(verdict.wait, 2))

@@ -26,6 +26,13 @@ class Window:
     def __len__(self) -> int:
         return len(self.waiting) + len(self.in_flight) + len(self.failed) + len(self.secured)
 
+    def oldest(self) -> dict[int, int]:
+        """The lowest ticket in hand, by feed."""
+        oldest: dict[int, int] = {}
+        for delivery in (*self.waiting, *self.in_flight, *self.secured, *(d for d, _ in self.failed)):
+            oldest[delivery.feed] = min(delivery.ticket, oldest.get(delivery.feed, delivery.ticket))
+        return oldest
+
     def enter(self, deliveries: Sequence[Delivery]) -> None:
         """They count from now on; the caller puts each in a place."""
         self.size += sum([delivery.size for delivery in deliveries])

@@ -5,19 +5,21 @@ import time
 from contextlib import suppress
 
 from bridge import log
-from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery, Down
+from bridge.contracts import WINDOW, Delivery, Down, Unknown
+from bridge.engine.admission import Admission
 from bridge.engine.feed import Feed
 from bridge.engine.outage import Outage
 from bridge.engine.outlet import Outlet
 from bridge.engine.plan import Plan
+from bridge.engine.policy import describe
+from bridge.engine.prober import Prober
 from bridge.engine.settlement import Settlement
-from bridge.engine.share import Share
 from bridge.engine.window import Window
 
 BATCH = WINDOW // 4  # so that one batch is read while others are being confirmed
 GATHER = 0.05
-PROBE_BATCH = 16
 SURVEY_EVERY = 5.0
+TIDY_WITHIN = 2.0  # seconds before a close for messages at risk, and as many after it for receipts
 
 
 class Worker:
@@ -25,20 +27,27 @@ class Worker:
         self.plan = plan
         self._woken = threading.Event()
         self.window = Window()
-        self.share = Share(self.window, plan.rules, plan.rule.settings.consumers)
         self.feeds = [Feed(source, self.wake, self._forget) for source in plan.sources]
         self.outlet = Outlet(plan.destination, Outage(plan.outage_wait), self.wake)
-        self.settlement = Settlement(plan, self.window, self.feeds, self.outlet)
+        self.admission = Admission(plan, self.window, self.feeds, self._wanted)
+        self.settlement = Settlement(self.admission, self.outlet)
+        self.prober = Prober(self.admission, self.settlement, self.outlet.outage)
         self.thread = threading.Thread(target=self._run, name=f"rule {plan.rule.name}", daemon=True)
         self.closed: tuple[str, str] | None = None  # the state and reason that the gate gives
-        self.detour = 0  # messages still to be run from the store, after a crash that one of them may have caused
         self.turned_at = self.moved_at = time.monotonic()
         self.asked_at = self.drained_at = 0.0  # `run --drain` asks whether anything is left, and this answers
         self.done_at_survey = 0  # the rule's count when its sources last told their backlogs
         self._stop_at: float | None = None
-        self._ticket = self._turns = 0
         self._survey_at = self._probe_at = self._gather_until = 0.0
         self._subscribed = plan.timer is None
+
+    @property
+    def detour(self) -> int:
+        return self.admission.detour
+
+    @detour.setter
+    def detour(self, count: int) -> None:
+        self.admission.detour = count
 
     def wake(self) -> None:
         if not self._woken.is_set():
@@ -49,21 +58,22 @@ class Worker:
         self.wake()
 
     def _run(self) -> None:
+        """Nothing but a stop ends this loop, not even a plugin that raises SystemExit."""
         while self._stop_at is None:
             self._woken.clear()
             try:
-                busy = self._turn()
-            except Exception as error:
+                rest = 0.0 if self._turn() else self._rest()
+            except BaseException as error:
                 self._start_over(error)
-                busy = False
+                rest = min(1.0, self.plan.rule.settings.loop_delay)
             self.turned_at = time.monotonic()
-            if busy:
+            if not rest:
                 self.moved_at = self.turned_at
             elif self._stop_at is None:
-                self._woken.wait(self._rest())
+                self._woken.wait(rest)
         try:
             self._finish()
-        except Exception:
+        except BaseException:
             log.exception("internal error", rule=self.plan.rule.name)
         finally:
             self._close()
@@ -71,79 +81,57 @@ class Worker:
 
     def _turn(self) -> bool:
         """Outcomes in, acknowledgements out, then more messages from the sources to the destination."""
-        busy = self.settlement.collect()
+        settlement = self.settlement
+        busy = settlement.collect()
+        self.prober.follow()
+        busy |= self._rescue()
         if self._is_early():
             return busy
-        busy |= self.settlement.settle()
+        busy |= settlement.settle()
         if not self._may_work() or not self.outlet.ready(in_flight=bool(self.window.in_flight)):
             self._hold()
         elif self.outlet.outage.fault:
             busy |= self._probe()
         else:
-            busy |= self._take(min(BATCH, self._capacity() - len(self.window)))
+            room = self.admission.capacity() + settlement.recorder.refused - len(self.window)
+            busy |= self.admission.take(min(BATCH, room))
+            settlement.rescue()
             busy |= self._submit()
             if not busy and not self.window:
                 self._idle()
+        settlement.handover.look()
         self._survey()
         return busy
+
+    def _rescue(self) -> bool:
+        """Secures the messages that the broker may discard at their next return. True if there were any."""
+        plan = self.plan
+        if plan.broker is None or (plan.exclusive and not plan.gate.holds()):
+            return False
+        if self.admission.exposed:  # take no more until those are safe
+            return self.settlement.rescue()
+        took = self.admission.take_at_risk()
+        return self.settlement.rescue() or took
 
     def _is_early(self) -> bool:
         """While the destination has plenty to go on with, outcomes gather for a moment and share their round trips."""
         now, consumers = time.monotonic(), self.plan.rule.settings.consumers
-        if now < self._gather_until and len(self.window.in_flight) > consumers + self._capacity() * 3 // 4:
+        if now < self._gather_until and len(self.window.in_flight) > consumers + self.admission.capacity() * 3 // 4:
             return True
         self._gather_until = now + GATHER
         return False
 
-    def _take(self, count: int) -> bool:
-        window, capacity, took = self.window, self._capacity(), False
-        # Retries and fresh messages take turns at going first.
-        self._turns = 0 if self.detour else self._turns + 1
-        for offset in range(len(self.feeds)):
-            number = (self._turns + offset) % len(self.feeds)
-            room = WINDOW_BYTES - window.size
-            deliveries = self.feeds[number].take(
-                max(0, count) if room > 0 else 0, min(room, WINDOW_BYTES // 2), capacity
-            )
-            if deliveries:
-                self._admit(deliveries, number)
-                count, took = count - len(deliveries), True
-        return took
-
-    def _admit(self, deliveries: list[Delivery], feed: int) -> None:
-        plan, now, hop = self.plan, time.monotonic(), int(not self.plan.is_intake)
-        for ticket, delivery in enumerate(deliveries, self._ticket):
-            delivery.feed, delivery.ticket, delivery.taken_at = feed, ticket, now
-            delivery.message.hops += hop
-        self._ticket += len(deliveries)
-        if plan.rule.settings.dedupe == "id":
-            for delivery in deliveries:
-                if (trusted := delivery.message.id) is not None:
-                    delivery.identify(f"id {trusted}")
-        plan.tally.begin()
-        self.window.enter(deliveries)
-        if self.feeds[feed].source is plan.broker and not plan.is_intake:  # an intake stores them anyway, in order
-            deliveries = self._divert(deliveries)
-        self.window.waiting.extend(deliveries)
-        self.share.took(self._wanted())  # only now does the window count them
-
-    def _divert(self, deliveries: list[Delivery]) -> list[Delivery]:
-        """Secures in the store, untried, those that are not safe to run from the broker. Returns the rest."""
-        diverted = [d for d in deliveries if (self.detour or d.at_risk) and not d.error]
-        self.detour = max(0, self.detour - len(deliveries))
-        if not (diverted and self.settlement.in_store(self.plan.parking.adopt, diverted, self.plan.keep)):
-            return deliveries
-        self.window.secure(diverted)
-        gone = set(diverted)
-        return [delivery for delivery in deliveries if delivery not in gone]
-
     def _submit(self) -> bool:
         window, outage = self.window, self.outlet.outage
         count = len(window.waiting)
+        if self.plan.is_intake:
+            count *= not (self.admission.exposed and window.in_flight)  # they are about to be rescued
+        elif count:  # the search during an outage can leave far more in hand than the destination needs
+            count = max(0, min(count, self.admission.capacity() - len(window.in_flight)))
         if count and outage.has_suspects:
             # What was in flight when a connection broke goes again singly, in case it is the cause.
             single = next((at for at, delivery in enumerate(window.waiting) if outage.goes_singly(delivery)), count)
-            count = single or int(not window.in_flight)
+            count = min(single, count) or int(not window.in_flight)
             if any(map(outage.goes_singly, window.in_flight)):
                 count = 0
         if self.plan.throttle:
@@ -151,8 +139,15 @@ class Worker:
         if count:
             self.moved_at = time.monotonic()  # or, until this turn ends, the idle time before it counts as a stall
         if count and (batch := self.settlement.screen(window.launch(count))):
-            self.plan.destination.submit(batch)
+            self._hand_over(batch)
         return count > 0
+
+    def _hand_over(self, batch: list[Delivery]) -> None:
+        try:
+            self.plan.destination.submit(batch)
+        except Exception as error:  # one of them may be the cause, which is found as after a broken connection
+            log.exception("internal error", rule=self.plan.rule.name)
+            self.outlet.outcomes.append((batch, Unknown(f"internal error: {describe(error)}")))
 
     def _probe(self) -> bool:
         """In an outage: try one message, and prefer one that has not failed yet."""
@@ -160,23 +155,22 @@ class Worker:
         if outage.is_resting and now < self._probe_at:
             self._hold()
             return False
-        probe, look_further = outage.choose(window.waiting)
-        while look_further and len(window) < BATCH and self._take(PROBE_BATCH):
-            probe, look_further = outage.choose(window.waiting)
-        if probe is None:
+        if self.plan.throttle and now < self.plan.throttle.next_at:
+            return False
+        probe = self.prober.choose()
+        if self.settlement.rescue():
+            return True
+        if probe is None or probe not in window.waiting:
             outage.found_none(now, in_flight=bool(window.in_flight))
             self._probe_at = now + self.plan.rule.settings.loop_delay
             self.settlement.release_waiting()
             return outage.fault is None
-        if self.plan.throttle and not self.plan.throttle.allow(1, now):
-            return False
+        if self.plan.throttle:
+            self.plan.throttle.allow(1, now)
         if self.settlement.screen(window.launch_one(probe)):
             outage.probe = probe
-            self.plan.destination.submit([probe])
+            self._hand_over([probe])
         return True
-
-    def _capacity(self) -> int:
-        return self.share.of(self._wanted())
 
     def _wanted(self) -> int:
         throttle = self.plan.throttle
@@ -201,7 +195,7 @@ class Worker:
             self._close_feeds()
         elif not self.closed and not self._subscribed:
             self._subscribe()
-        self._take(0)
+        self.admission.take(0)
         if not (self.window.in_flight or self.plan.is_intake):  # the drain is that of the worker behind an intake
             self.plan.tally.end("outage" if self.outlet.outage.is_certain else self.closed and self.closed[0])
 
@@ -219,7 +213,8 @@ class Worker:
                 plan.timer.drained()
                 plan.tally.end("")
                 self._subscribed = True
-                self._close_feeds()
+                self._stop_receiving()
+                self._leave()
         plan.tally.end()
 
     def _survey(self) -> None:
@@ -234,8 +229,9 @@ class Worker:
         plan, now = self.plan, time.monotonic()
         faults = [self.outlet.outage.fault, self.settlement.fault, *(feed.fault for feed in self.feeds)]
         times = [fault.retry_at - now for fault in faults if fault] + [self.outlet.outage.quiet_until - now]
-        if plan.throttle and self.window.waiting:
-            times.append(max(0.001, plan.throttle.next_at - now))
+        if plan.throttle:
+            is_next = self.window.waiting and not (self.closed or self.outlet.outage.fault or self.window.in_flight)
+            times.append(max(0.001 if is_next else 0, plan.throttle.next_at - now))
         if plan.timer:
             times.append(0.1 if plan.timer.is_open() else plan.timer.due - time.time())
         if self.asked_at > self.drained_at or self.window.secured or self.window.failed:
@@ -244,23 +240,44 @@ class Worker:
 
     def _finish(self) -> None:
         """Sees the window through, so that a source with cumulative acknowledgements is left without gaps."""
+        self._stop_receiving()
         while True:
             self._woken.clear()
             self.settlement.collect()
+            self._rescue()
             self.settlement.settle()
+            is_surplus = len(self.window.waiting) > self.admission.capacity() and not self.plan.is_intake
             if self.outlet.outage.fault or self.plan.gate.closed(self.plan.exclusive) or self.plan.throttle:
                 self.outlet.recall()
                 self.settlement.collect()
-            elif self.window.waiting:
+            elif not is_surplus:
                 self._submit()
             unsettled = self.window.in_flight or self.window.secured or self.window.failed
             if not unsettled or time.monotonic() > (self._stop_at or 0):  # a second Ctrl-C brings that forward
-                return
+                break
             self._woken.wait(0.1)
+        # The destination goes first: no task may still be running once its message is another instance's.
+        self.outlet.close()
+        self._leave()
+
+    def _stop_receiving(self) -> None:
+        for feed in self.feeds:
+            if feed.is_open:
+                feed.did(feed.source.stop_receiving)
+
+    def _leave(self) -> None:
+        """Closes the sources in good order, with nothing at risk left in their prefetch."""
+        deadline, handover = time.monotonic() + TIDY_WITHIN, self.settlement.handover
+        while self._rescue() and time.monotonic() < deadline:
+            self.settlement.settle()
+        self.settlement.settle()
+        through = handover.through_at_close()
+        self._close_feeds()
+        handover.end(through, TIDY_WITHIN)
 
     def _forget(self, feed: Feed) -> None:
         """The feed has closed, and its handles are worthless."""
-        feed.first_ticket = self._ticket
+        feed.first_ticket = self.admission.ticket
         self.window.forget(self.settlement.is_stale)
         if any(map(self.settlement.is_stale, self.window.in_flight)):
             self.outlet.recall()
@@ -270,17 +287,17 @@ class Worker:
             feed.close()
 
     def _close(self) -> None:
-        self.share.close()
-        # The destination goes first: no task may still be running once its message is another instance's.
+        self.admission.share.close()
         for close in (self.outlet.close, *(feed.close for feed in self.feeds)):
-            with suppress(Exception):
+            with suppress(BaseException):
                 close()
 
-    def _start_over(self, error: Exception) -> None:
+    def _start_over(self, error: BaseException) -> None:
         """A fault in our code or a plugin's. Nothing more is acknowledged, so the sources still have it all."""
-        log.exception("internal error", rule=self.plan.rule.name)
+        with suppress(Exception):
+            log.exception("internal error", rule=self.plan.rule.name)
         self._close()
         self.window.clear()
         self.outlet.outcomes.clear()
         self.outlet.outage.probe = None
-        self.outlet.met([], Down(f"internal error: {type(error).__name__}: {error}"))
+        self.outlet.met([], Down(f"internal error: {describe(error)}"))

@@ -24,6 +24,7 @@ from bridge.store.schema import (
     now,
     one_of,
     unclaimed,
+    word,
 )
 
 m = messages
@@ -44,6 +45,8 @@ class Claimed(NamedTuple):
     error: str | None
     failed_at: int | None
     history: str | None
+    due_at: int | None = None  # this and the next are read only for a row that moves to the staged rows
+    detail: str | None = None
 
 
 # Places in a claimed row, which is read several times faster by place than by name.
@@ -56,10 +59,11 @@ def size_of(table: sa.FromClause) -> sa.ColumnElement[int]:
     return sa.func.coalesce(sa.func.length(table.c.body), 0) + sa.func.coalesce(sa.func.length(table.c.parameters), 0)
 
 
-def claiming(chosen: sa.ColumnElement[bool]) -> sa.Update:
+def claiming(chosen: sa.ColumnElement[bool], *, to_move: bool = False) -> sa.Update:
+    past = [name for name in Claimed._fields if to_move or name not in Claimed._field_defaults]
     lease_stands = sa.exists().where(instances.c.id == TOKEN, instances.c.ended.is_(None))
     update = sa.update(m).where(chosen, unclaimed(), lease_stands).values(claim=TOKEN)
-    return update.returning(*rows.content(), *(m.c[name] for name in Claimed._fields))
+    return update.returning(*rows.content(), *(m.c[name] for name in past))
 
 
 def is_fit(table: sa.FromClause) -> sa.ColumnElement[bool]:
@@ -70,14 +74,19 @@ def is_fit(table: sa.FromClause) -> sa.ColumnElement[bool]:
     )
 
 
+def _is_free(row: sa.FromClause, dead: bool) -> sa.ColumnElement[bool]:
+    if dead:
+        return sa.and_(just(row.c.queue, QUEUE), in_state("dead", row), row.c.claim.is_(None))
+    return sa.and_(in_queue(row.c.queue, QUEUE), is_ready(row))
+
+
 @cache
 def _claim_oldest(dead: bool) -> sa.Update:
     row = m.alias("candidate")
-    here = just(row.c.queue, QUEUE) if dead else in_queue(row.c.queue, QUEUE)
-    free = sa.and_(in_state("dead", row), row.c.claim.is_(None)) if dead else sa.and_(is_ready(row), is_fit(row))
+    free = _is_free(row, dead) if dead else sa.and_(_is_free(row, dead), is_fit(row))
     oldest = (
         sa.select(row.c.id, size_of(row).label("size"))
-        .where(here, free, row.c.id > bindparam("after", type_=sa.BigInteger))
+        .where(free, row.c.id > bindparam("after", type_=sa.BigInteger))
         .order_by(row.c.queue, row.c.id)
         .limit(bindparam("count", type_=sa.Integer))
         .with_for_update(skip_locked=True)
@@ -105,35 +114,65 @@ def claim_oldest(connection: sa.Connection, wanted: Wanted, *, dead: bool = Fals
     return in_order(connection.execute(_claim_oldest(dead), wanted._asdict()).all())
 
 
+def nearest(connection: sa.Connection, queue: str, start: int, *, backward: bool, dead: bool) -> int | None:
+    """The first row that could be claimed, going forward or backward from the row number `start`."""
+    side, order = (m.c.id <= start, sa.desc) if backward else (m.c.id >= start, sa.asc)
+    select = sa.select(m.c.id).where(_is_free(m, dead), side).order_by(order(m.c.queue), order(m.c.id))
+    found: int | None = connection.scalar(select.limit(1), {"lane": queue})
+    return found
+
+
 def in_order(claimed: Iterable[Any]) -> list[Any]:
     return sorted(claimed, key=itemgetter(ID))  # RETURNING promises no order
 
 
-_MINE = sa.and_(among(m.c.id, IDS), claimed_by(TOKEN))
+# After a restore, a row number can be used again in another queue. The empty text keeps the search on the primary key.
+_OURS = sa.and_(claimed_by(TOKEN), m.c.queue + word("") == QUEUE)
+_MINE = sa.and_(among(m.c.id, IDS), _OURS)
+_OTHERS = sa.and_(m.c.queue == QUEUE, m.c.claim == TOKEN, ~among(m.c.id, IDS))
 _FINISH = sa.delete(m).where(_MINE)
 _RELEASE = sa.update(m).where(_MINE).values(claim=None)
-_RELEASE_OTHERS = sa.update(m).where(m.c.queue == QUEUE, m.c.claim == TOKEN, ~among(m.c.id, IDS)).values(claim=None)
+_STILL_MINE = sa.select(m.c.id).where(_MINE).with_for_update()
 _FAIL = sa.update(m).where(m.c.id == bindparam("row"), claimed_by(TOKEN)).values(claim=None, **FAILED)
 
 
-def finish(connection: sa.Connection, token: str, ids: Iterable[int]) -> None:
-    connection.execute(_FINISH, {"token": token, "ids": id_list(ids)})
+def _bound(token: str, queue: str, ids: Iterable[int]) -> dict[str, str]:
+    return {"token": token, "lane": queue, "ids": id_list(ids)}
 
 
-def release(connection: sa.Connection, token: str, ids: Iterable[int]) -> None:
-    connection.execute(_RELEASE, {"token": token, "ids": id_list(ids)})
+def finish(connection: sa.Connection, token: str, queue: str, ids: Iterable[int]) -> None:
+    connection.execute(_FINISH, _bound(token, queue, ids))
+
+
+def release(connection: sa.Connection, token: str, queue: str, ids: Iterable[int]) -> None:
+    connection.execute(_RELEASE, _bound(token, queue, ids))
+
+
+@cache
+def _others(dead: bool) -> tuple[sa.Select[Any], sa.Update]:
+    chosen = sa.and_(_OTHERS, ~not_dead() if dead else not_dead())
+    return sa.select(sa.exists().where(chosen)), sa.update(m).where(chosen).values(claim=None)
+
+
+def has_others(connection: sa.Connection, token: str, queue: str, kept: Iterable[int], *, dead: bool) -> bool:
+    """Would `release_others` find any? Asking needs no lock."""
+    return bool(connection.scalar(_others(dead)[0], _bound(token, queue, kept)))
 
 
 def release_others(connection: sa.Connection, token: str, queue: str, kept: Iterable[int], *, dead: bool) -> int:
     """Hands back this instance's claims on the queue, including any whose answer never arrived."""
-    statement = _RELEASE_OTHERS.where(~not_dead() if dead else not_dead())
-    return connection.execute(statement, {"token": token, "lane": queue, "ids": id_list(kept)}).rowcount
+    return connection.execute(_others(dead)[1], _bound(token, queue, kept)).rowcount
 
 
-def fail(connection: sa.Connection, token: str, failed: Sequence[tuple[int, dict[str, Any]]]) -> None:
-    """Turns claimed rows into retries or dead letters, each by the values from `Verdict.columns`."""
-    if failed:
-        connection.execute(_FAIL, [{"row": row, "token": token, **columns} for row, columns in failed])
+def fail(connection: sa.Connection, token: str, queue: str, failed: Sequence[tuple[int, dict[str, Any]]]) -> list[bool]:
+    """Turns claimed rows into retries or dead letters, each by the values from `Verdict.columns`.
+
+    Tells for each whether its claim still stood. Call it in a transaction.
+    """
+    mine = set(connection.scalars(_STILL_MINE, _bound(token, queue, (row for row, _ in failed))))
+    if mine:
+        connection.execute(_FAIL, [{"row": row, "token": token, **columns} for row, columns in failed if row in mine])
+    return [row in mine for row, _ in failed]
 
 
 def others_at_work(connection: sa.Connection, token: str, queue: str) -> bool:
@@ -141,9 +180,9 @@ def others_at_work(connection: sa.Connection, token: str, queue: str) -> bool:
     return bool(connection.scalar(sa.select(theirs)))
 
 
-def acquit(connection: sa.Connection, token: str, row: int) -> None:
+def acquit(connection: sa.Connection, token: str, queue: str, row: int) -> None:
     """It has run, and the instance lived."""
-    connection.execute(sa.update(m).where(m.c.id == row, claimed_by(sa.literal(token))).values(crashes=0))
+    connection.execute(sa.update(m).where(_MINE).values(crashes=0), _bound(token, queue, [row]))
 
 
 def has_work(connection: sa.Connection, queue: str, *, dead: bool, soon: float, ordered: bool) -> bool:

@@ -1,48 +1,136 @@
 """Order lives here: a group can be claimed only through its oldest live row, and only while none of it is claimed."""
 
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from bridge.store.claims import IDS, QUEUE, Wanted, claiming, in_order, is_fit, size_of
+from bridge.contracts import WINDOW_BYTES
+from bridge.store import rows
+from bridge.store.claims import IDS, QUEUE, Wanted, claiming, in_order, is_fit, others_at_work, size_of
 from bridge.store.database import Database
-from bridge.store.schema import among, id_list, in_queue, is_live, is_ready, messages, not_dead, order_of
+from bridge.store.schema import (
+    among,
+    id_list,
+    in_queue,
+    in_state,
+    is_live,
+    is_ready,
+    just,
+    messages,
+    not_dead,
+    order_of,
+    word,
+)
 
 m = messages
+REGROUP_AT_ONCE = 1000
+ONE = sa.literal_column("1", sa.Integer)
 _CLAIM = claiming(sa.and_(among(m.c.id, IDS), not_dead(), m.c.due_at.is_(None)))
+_CLAIM_TO_MOVE = claiming(sa.and_(among(m.c.id, IDS), not_dead()), to_move=True)
 _IN_WORK = sa.select(order_of()).where(m.c.queue == QUEUE, m.c.claim.is_not(None), not_dead())
+_LIVE = sa.select(m.c.id).where(m.c.queue == QUEUE, is_live()).order_by(order_of(), m.c.id)
+_FIRST_LIVE = _LIVE.limit(ONE)
+
+
+class Lanes(NamedTuple):
+    """The two names under which a rule has rows. All that is staged is older than all in the queue itself."""
+
+    queue: str
+    staged: str
+    tag: str = ""  # starts the key of each staged row that is grouped as the rule now wants
+
+
+def _has_staged(connection: sa.Connection, lanes: Lanes, condition: Any = None) -> bool:
+    select = _FIRST_LIVE if condition is None else _FIRST_LIVE.where(condition)
+    return connection.scalar(select, {"lane": lanes.staged}) is not None
+
+
+def _strays(tag: str) -> tuple[Any, Any]:
+    """The keys before and after all that start with the tag."""
+    return order_of() < tag, order_of() >= tag[:-1] + chr(ord(tag[-1]) + 1)
+
+
+def _fitting(found: Iterable[Any], room: int) -> list[int]:
+    """Of rows of (id, may it be claimed, size), the run at the front that may be claimed and has room."""
+    chosen = []
+    for row, fit, size in found:
+        if not fit or room <= 0:
+            break
+        chosen.append(row)
+        room -= size
+    return chosen
+
+
+def regroup(database: Database, lanes: Lanes, key_of: Callable[[Any], str]) -> bool:
+    """Gives new keys to some staged rows that another config grouped. False if there was none left."""
+    for stray in _strays(lanes.tag):
+        with database.connect() as connection:
+            select = _LIVE.add_columns(ONE, size_of(m)).where(stray).limit(REGROUP_AT_ONCE)
+            if not (ids := _fitting(connection.execute(select, {"lane": lanes.staged}).all(), WINDOW_BYTES)):
+                continue
+            read = sa.select(*rows.content(), m.c.id).where(among(m.c.id, id_list(ids)))
+            found = connection.execute(read).all()
+        if keys := [{"row": row[-1], "key": key_of(row)} for row in found]:
+            with database.transaction() as connection:
+                database.lock(connection, f"order {lanes.queue}")
+                change = sa.update(m).where(m.c.id == bindparam("row")).values(ordering_key=bindparam("key"))
+                connection.execute(change, keys)
+        return True
+    return False
 
 
 def _head(after: Any, name: str) -> sa.ScalarSelect[int]:
     row = m.alias(name)
     select = sa.select(row.c.id).where(row.c.queue == QUEUE, is_live(row), after(order_of(row)))
-    return select.order_by(order_of(row), row.c.id).limit(sa.literal_column("1")).scalar_subquery()
+    return select.order_by(order_of(row), row.c.id).limit(ONE).scalar_subquery()
 
 
 @cache
-def _heads() -> "sa.Select[*tuple[Any, ...]]":
+def _heads(as_bytes: bool) -> "sa.Select[*tuple[Any, ...]]":
     """Hops from group to group in the index, so a long line behind a stuck row costs nothing."""
-    one = sa.literal_column("1", sa.Integer)
-    first = _head(lambda group: group >= bindparam("start", type_=sa.Text), "first_row")
-    heads = sa.select(first.label("id"), one.label("n")).cte("heads", recursive=True)
+    start: Any = bindparam("start", type_=sa.Text)
+    if as_bytes:  # a bare CAST would keep SQLite from using the index
+        start = sa.cast(bindparam("start", type_=sa.LargeBinary), sa.Text) + word("")
+    first = _head(lambda group: group >= start, "first_row")
+    heads = sa.select(first.label("id"), ONE.label("n")).cte("heads", recursive=True)
     last = m.alias("last_row")
     following = _head(lambda group: group > order_of(last), "next_row").correlate(last)
     more = heads.c.n < bindparam("groups", type_=sa.Integer)
-    heads = heads.union_all(sa.select(following, heads.c.n + one).where(last.c.id == heads.c.id, more))
+    heads = heads.union_all(sa.select(following, heads.c.n + ONE).where(last.c.id == heads.c.id, more))
     free = sa.and_(is_ready(), is_fit(m))
     return sa.select(m.c.id, order_of(), free, size_of(m)).where(m.c.id == heads.c.id).order_by(heads.c.n)
 
 
-def claim_groups(database: Database, wanted: Wanted, start: str, groups: int) -> tuple[list[Any], str | None]:
-    """Claims heads among the `groups` groups from `start` on. Also gives where to go on, or None past the last."""
-    arguments = wanted._asdict()
+class Claims(NamedTuple):
+    rows: list[Any]
+    following: str | None  # the group to go on from, or None past the last
+    met_stray: bool = False  # a staged row needs `regroup`
+
+
+def claim_groups(database: Database, wanted: Wanted, lanes: Lanes, start: Any, groups: int) -> Claims:
+    """Claims heads among the `groups` groups from `start` on."""
+    arguments, is_staged = wanted._asdict(), wanted.lane == lanes.staged
+    # In SQLite a producer's key can be a BLOB, or text that is not UTF-8 and so can only be bound as bytes.
+    as_bytes = isinstance(start, str) and rows.storable(start) != start
+    page = {"start": start.encode(errors="surrogateescape") if as_bytes else start, "groups": groups}
     with database.transaction() as connection:
         # Ids can commit out of order, so a group in work may have a new head; the lock makes that check hold.
-        database.lock(connection, f"order {wanted.lane}")
-        heads = connection.execute(_heads(), {**arguments, "start": start, "groups": groups}).all()
-        busy = set(connection.scalars(_IN_WORK, arguments)) if heads else set()
+        database.lock(connection, f"order {lanes.queue}")
+        heads = connection.execute(_heads(as_bytes), arguments | page).all()
+        if not heads:
+            return Claims([], None)
+        busy = set(connection.scalars(_IN_WORK, arguments))
+        if is_staged:
+            if not (heads[0][1].startswith(lanes.tag) and heads[-1][1].startswith(lanes.tag)):
+                return Claims([], None, met_stray=True)
+        elif _has_staged(connection, lanes):
+            if any(_has_staged(connection, lanes, stray) for stray in _strays(lanes.tag)):
+                return Claims([], None, met_stray=True)
+            asked = {"lane": lanes.staged, "tag": lanes.tag, "ids": id_list(head[0] for head in heads)}
+            busy.update(connection.scalars(_behind_staged(), asked))
         chosen: list[int] = []
         room, following = wanted.size, None
         for row, group, free, size in heads:
@@ -54,9 +142,19 @@ def claim_groups(database: Database, wanted: Wanted, start: str, groups: int) ->
                 room -= size
         else:
             if len(heads) == groups:
-                following = heads[-1][1] + "\x01"  # the least text after it
+                last = heads[-1][1]
+                following = last + ("\x01" if isinstance(last, str) else b"\0")  # the least key after it
         claimed = connection.execute(_CLAIM, {**arguments, "ids": id_list(chosen)}).all() if chosen else []
-    return in_order(claimed), following
+    return Claims(in_order(claimed), following)
+
+
+@cache
+def _behind_staged() -> sa.Select[Any]:
+    """The groups of these rows that still have a staged row."""
+    older = m.alias("older")
+    same = order_of(older) == bindparam("tag", type_=sa.Text) + order_of()
+    first = sa.select(older.c.id).where(older.c.queue == QUEUE, is_live(older), same).limit(ONE)
+    return sa.select(order_of()).where(among(m.c.id, IDS), first.scalar_subquery().is_not(None))
 
 
 @cache
@@ -71,15 +169,39 @@ def _line() -> "sa.Select[*tuple[Any, ...]]":
     return select.order_by(m.c.queue, m.c.id).limit(bindparam("count", type_=sa.Integer))
 
 
-def claim_line(database: Database, wanted: Wanted) -> list[Any]:
+def claim_line(database: Database, wanted: Wanted, lanes: Lanes) -> list[Any]:
     """Claims a run from the front of a queue that is all one group. The claimer must work through it in order."""
     arguments = wanted._asdict()
     with database.transaction() as connection:
-        database.lock(connection, f"order {wanted.lane}")
-        chosen, room = [], wanted.size
-        for row, fit, size in connection.execute(_line(), arguments).all():
-            if not fit or room <= 0:
-                break
-            chosen.append(row)
-            room -= size
-        return in_order(connection.execute(_CLAIM, {**arguments, "ids": id_list(chosen)}).all() if chosen else [])
+        database.lock(connection, f"order {lanes.queue}")
+        chosen = _fitting(connection.execute(_line(), arguments).all(), wanted.size)
+        if not chosen or (wanted.lane != lanes.staged and _has_staged(connection, lanes)):
+            return []
+        return in_order(connection.execute(_CLAIM, {**arguments, "ids": id_list(chosen)}).all())
+
+
+@cache
+def _front() -> "sa.Select[*tuple[Any, ...]]":
+    """The oldest free rows, due or not. Each of the three kinds has an index in the order of ids."""
+    free = m.c.claim.is_(None)
+    kinds = (
+        (in_queue(m.c.queue, QUEUE), is_ready()),
+        (in_queue(m.c.queue, QUEUE), m.c.state == word("ready"), m.c.due_at.is_not(None), free),
+        (just(m.c.queue, QUEUE), in_state("retry"), m.c.due_at.is_not(None), free),
+    )
+    count = bindparam("count", type_=sa.Integer)
+    select = sa.select(m.c.id, size_of(m).label("size")).order_by(m.c.queue, m.c.id).limit(count)
+    found = sa.union_all(*(sa.select(select.where(*kind).subquery()) for kind in kinds)).subquery()
+    return sa.select(found.c.id, ONE, found.c.size).order_by(found.c.id).limit(count)
+
+
+def claim_to_move(database: Database, wanted: Wanted) -> list[Any]:
+    """Claims the front of a queue for an intake, with the rows that wait for their time, so that none is overtaken."""
+    arguments = wanted._asdict()
+    with database.write() as connection:
+        # In another database, a predecessor's claims can outlast its hold on the rule.
+        if others_at_work(connection, wanted.token, wanted.lane):
+            return []
+        if not (chosen := _fitting(connection.execute(_front(), arguments).all(), wanted.size)):
+            return []
+        return in_order(connection.execute(_CLAIM_TO_MOVE, {**arguments, "ids": id_list(chosen)}).all())

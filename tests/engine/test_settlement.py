@@ -57,9 +57,13 @@ class World(Source):
     def drained(self):
         return not self.left
 
-    def park(self, failed, keep):
+    def park(self, failed, plain):
         self.may_fail()
         self.parked |= {delivery.handle[1]: verdict for delivery, verdict in failed}
+        return [True] * len(failed)
+
+    def end_receipts(self, keys):
+        raise AssertionError("nothing was given a receipt")
 
 
 class Fickle(Destination):
@@ -101,7 +105,7 @@ def play(monkeypatch):
         rule = Rule("r", "rules.r", RuleSettings(), "Q", None, None)
         gate = Gate(rule, SimpleNamespace(token="t", fault=None), needs_holder=False)
         gate.uninformed = False
-        worker = Worker(Plan(rule, gate, Tally("r", "i"), [world], destination, world, 1, world))
+        worker = Worker(Plan(rule, gate, Tally("r", "i"), [world], destination, world, world))
         with monkeypatch.context() as patch:
             patch.setattr("time.monotonic", lambda: clock[0])
             for turn in range(3000):

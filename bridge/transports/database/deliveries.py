@@ -14,6 +14,7 @@ from bridge.store.claims import CRASHES, CREATED_AT, FINGERPRINT, HISTORY, ID, P
 from bridge.store.verdict import MAX_CRASHES, read_history
 
 _NO_PAST = Claimed(0, 0, 0, 0, None, None, None, None, None)
+_USUAL_LENGTH = HISTORY + 1
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,20 @@ def past_of(delivery: Delivery) -> Claimed:
     return Claimed(*delivery.handle[ID:]) if isinstance(delivery.handle, sa.Row) else _NO_PAST
 
 
+def fingerprint_of(delivery: Delivery) -> bytes:
+    """What a row keeps so that a destination still knows the delivery: its key, and then any former identity."""
+    return delivery.key + (delivery.former_identity or "").encode(errors="replace")
+
+
 def last_kind(history: str | None) -> str | None:
     """How the last try ended."""
     tries = read_history(history)
     return str(tries[-1]["kind"]) if tries else None
+
+
+def was_blamed(delivery: Delivery) -> bool:
+    """Did its last try end in a refusal that looked like an outage, while other messages passed?"""
+    return last_kind(past_of(delivery).history) == "unavailable"
 
 
 def is_suspect(row: Any) -> bool:
@@ -58,8 +69,14 @@ def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) ->
             message.origin = Origin(reading.label, message.id, reading.queue)
         size = len(message.body or b"") + len(row[PARAMETERS] or "")
         delivery = Delivery(message, row, size, f"{database_id} {row[ID]} {row[CREATED_AT]}", error)
-        if row[CRASHES] or row[FINGERPRINT] or row[HISTORY]:
-            _recall_past(delivery, Claimed(*row[ID:]), reading)
+        if row[CRASHES] or row[HISTORY] or len(row) > _USUAL_LENGTH:
+            try:
+                _recall_past(delivery, Claimed(*row[ID:]), reading, database_id)
+            except (ValueError, TypeError, ArithmeticError) as cause:
+                delivery.error = Reject(f"the row's record of earlier tries cannot be read: {cause}")
+        if (fingerprint := row[FINGERPRINT]) and type(fingerprint) is bytes and not reading.dead:
+            delivery.fingerprint = fingerprint[:16]
+            delivery.former_identity = fingerprint[16:].decode(errors="replace") or None
         deliveries.append(delivery)
     return deliveries
 
@@ -70,13 +87,14 @@ def failure_of(past: Claimed) -> Failure | None:
     return Failure(past.rule or "", past.error, past.attempts, from_millis(past.failed_at))
 
 
-def _recall_past(delivery: Delivery, past: Claimed, reading: Reading) -> None:
+def _recall_past(delivery: Delivery, past: Claimed, reading: Reading, database_id: str) -> None:
     message = delivery.message
     if reading.dead:
         message.failure = failure_of(past)
         _lift_expiry(message)
         return
-    delivery.fingerprint = past.fingerprint
+    if past.due_at and not past.attempts:  # when it falls due, that becomes its `created_at`; its identity must stay
+        delivery.identity = f"{database_id} {past.id} {max(past.created_at, past.due_at)}"
     message.attempt = past.attempts + 1
     if past.attempts and reading.shows_failure and message.failure is None:
         message.failure = failure_of(past)

@@ -2,20 +2,36 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from bridge.contracts import Delivery, Unavailable
 from bridge.store import claims, ordered
 from bridge.store.claims import ID, Wanted
+from bridge.store.ordered import Lanes
 from bridge.store.verdict import Verdict
+from bridge.transports.database.grouping import Grouping
 from bridge.transports.database.source import RowSource
 
 FINISH_WITHIN = 0.02  # seconds that a finished row waits to be deleted together with the next ones
 
 
+class MovingSource(RowSource):
+    """For the intake of an ordered rule. It also gives the rows that wait for their time, in their place."""
+
+    def claim(self, wanted: Wanted) -> list[Any]:
+        return ordered.claim_to_move(self.database, wanted)
+
+
+@dataclass(kw_only=True)
 class _Ordered(RowSource):
+    """Reads one of the rule's two `lanes`. A row of the queue itself waits for the staged rows of its group."""
+
+    lanes: Lanes
+    grouping: Grouping | None = None
+
     def _forget(self, ids: Sequence[int]) -> None:
         super()._forget(ids)
         self._hinted = True  # those behind them are free now
@@ -42,23 +58,41 @@ class GroupSource(_Ordered):
     _start = ""
     _found = False
     _scanned = 0  # groups passed since the last find
+    _may_have_strays = True
+
+    def open(self, wake: Callable[[], None]) -> None:
+        super().open(wake)
+        self._may_have_strays = True
 
     def rewind(self) -> None:
         self._start, self._hinted = "", True
 
     def claim(self, wanted: Wanted) -> list[Any]:
+        if self._may_have_strays and self.grouping:
+            self._may_have_strays = ordered.regroup(self.database, self.lanes, self.grouping.key_of_row)
+            if self._may_have_strays:
+                return self._come_again()
         groups = wanted.count + 64 + min(self._scanned, 5000)  # hurry through long runs of groups that wait
         from_the_top = not self._start
-        claimed, following = ordered.claim_groups(self.database, wanted, self._start, groups)
+        claimed, following, self._may_have_strays = ordered.claim_groups(
+            self.database, wanted, self.lanes, self._start, groups
+        )
+        if self._may_have_strays:
+            return self._come_again()
         self._start = following or ""
         self._scanned = 0 if claimed or following is None else self._scanned + groups
         # Rest only after a whole round that began after the last find.
         if from_the_top:
             self._found = False
         self._found |= bool(claimed)
-        if (following is not None or self._found) and self._reader:
-            self._reader.wake()
+        if following is not None or self._found:
+            self._come_again()
         return claimed
+
+    def _come_again(self) -> list[Any]:
+        if self._reader:
+            self._reader.wake()
+        return []
 
     def _forget(self, ids: Sequence[int]) -> None:
         super()._forget(ids)
@@ -87,7 +121,7 @@ class LineSource(_Ordered):
         return [self._run.popleft()] if self._run else []
 
     def claim(self, wanted: Wanted) -> list[Any]:
-        return ordered.claim_line(self.database, wanted)
+        return ordered.claim_line(self.database, wanted, self.lanes)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         self._finished += [delivery.handle[ID] for delivery in deliveries]
@@ -100,10 +134,12 @@ class LineSource(_Ordered):
             self._finish(self._finished)
         self._finished, self._finish_at = [], time.monotonic() + FINISH_WITHIN
 
-    def fail(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
+    def fail(self, failed: Sequence[tuple[Delivery, Verdict]], *, plain: bool = False) -> list[bool]:
         self._flush()
-        super().fail(failed)
-        self._release([])
+        changed = super().fail(failed, plain=plain)
+        with suppress(Unavailable):  # then they are released with the next claim
+            self._release([])
+        return changed
 
     def release(self, deliveries: Sequence[Delivery]) -> bool:
         with suppress(Unavailable):

@@ -1,23 +1,25 @@
 """Reads the rows of one queue under the instance's lease: its messages, its retries or its dead letters."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import compress
 from math import inf
 from typing import Any
 
-from bridge.contracts import BridgeError, Delivery, Down, Source, Unavailable
-from bridge.store import claims, counts, enqueue, rows
+from bridge.contracts import BridgeError, Delivery, Down, Reject, Source, Unavailable
+from bridge.store import claims, counts
 from bridge.store.claims import ID, Wanted
 from bridge.store.lease import Lease
 from bridge.store.signals import Reader
 from bridge.store.verdict import Verdict
-from bridge.transports.database.deliveries import Reading, is_suspect, past_of, to_deliveries
+from bridge.transports.database.deliveries import Reading, fingerprint_of, is_suspect, past_of, to_deliveries
 
 NO_LIMIT = 2**31 - 1
-DOUBT_AGAIN = 10.0  # seconds; a claim whose connection broke can still commit after we have looked for it
+LAST_ROW = 2**63 - 1
+# Seconds between looks for claims that we do not know of. A claim whose connection broke can commit late, and a
+# restore brings back old ones.
+DOUBT_EVERY = 5.0
 LOOK_BACK = 20_000  # ids; a row can commit after later ones
 
 
@@ -39,7 +41,8 @@ class RowSource(Source):
         self._mine: set[int] = set()
         self._hinted = True
         self._in_doubt = False  # a statement failed, so the database may hold claims that we never heard of
-        self._doubt_at = inf
+        self._has_doubted = False  # since it was opened
+        self._doubt_at = 0.0
         self._suspect: int | None = None
         self._limit = NO_LIMIT
         self._after, self._rewind_at = 0, 0.0
@@ -47,6 +50,7 @@ class RowSource(Source):
     def open(self, wake: Callable[[], None]) -> None:
         self._token = self.lease.current()
         self._in_doubt = self.lease.inherit(self.queue, self.reading.dead)
+        self._has_doubted, self._doubt_at = False, time.monotonic() + DOUBT_EVERY
 
         def hint() -> None:
             self._hinted = True
@@ -66,9 +70,31 @@ class RowSource(Source):
             return []
         return to_deliveries(self._next_rows(count, size), self.reading, self.database.id)
 
+    def span(self) -> tuple[int, int] | None:
+        """The numbers of the first and the last row that could be claimed, if there is one."""
+        first = self._nearest(0, backward=False)
+        return None if first is None else (first, max(first, self._nearest(LAST_ROW, backward=True) or first))
+
+    def take_at(self, row: int, *, backward: bool) -> list[Delivery]:
+        """The one free row that is nearest to this number on that side, whatever is in front of it."""
+        if (found := self._nearest(row, backward=backward)) is None:
+            return []
+        self._after, self._rewind_at, self._hinted = found - 1, inf, True
+        try:
+            return self.take(1, 1)
+        finally:
+            self._rewind_at = 0
+
+    def _nearest(self, row: int, *, backward: bool) -> int | None:
+        with self._asking(), self.database.connect() as connection:
+            return claims.nearest(connection, self.queue, row, backward=backward, dead=self.reading.dead)
+
     def _next_rows(self, count: int, size: int) -> list[Any]:
         if time.monotonic() > self._doubt_at:
-            self._in_doubt, self._hinted, self._doubt_at = True, True, inf
+            self._doubt_at = time.monotonic() + DOUBT_EVERY
+            with self._asking() as token, self.database.connect() as connection:
+                if claims.has_others(connection, token, self.queue, self._mine, dead=self.reading.dead):
+                    self._in_doubt = self._hinted = True
         if not self._hinted:
             return []
         self._hinted = False
@@ -78,18 +104,18 @@ class RowSource(Source):
             max_age = int((self.max_age or NO_LIMIT) * 1000)
             max_crashes = 0 if self.reading.runs_code and self.lease.alone.locked() else NO_LIMIT
             claimed = self.claim(Wanted(self.queue, token, min(count, self._limit), size, max_age, max_crashes))
-            self._mine.update(row[ID] for row in claimed)
-            self._hinted |= bool(claimed)
-            return self._isolate(claimed) if self.reading.runs_code and claimed else claimed
+        known = len(self._mine)
+        self._mine.update(row[ID] for row in claimed)
+        if len(self._mine) < known + len(claimed):  # acknowledging the old delivery would delete the new row
+            raise Down(f"{self.database.url.key}: a row in work was claimed again; the database may have been restored")
+        self._hinted |= bool(claimed)
+        return self._isolate(claimed) if self.reading.runs_code and claimed else claimed
 
     def claim(self, wanted: Wanted) -> list[Any]:
         # Deleted rows linger in PostgreSQL's index until a vacuum, so most claims start close behind the last one.
         if time.monotonic() > self._rewind_at:
             self._after, self._rewind_at = 0, time.monotonic() + 1
         with self.database.write() as connection:
-            # In another database, a predecessor's claims can outlast its hold on the rule.
-            if self.reading.in_order and claims.others_at_work(connection, wanted.token, self.queue):
-                return []
             claimed = claims.claim_oldest(connection, wanted._replace(after=self._after), dead=self.reading.dead)
         if claimed and not self.reading.in_order:
             self._after = claimed[0][ID] - LOOK_BACK
@@ -114,7 +140,7 @@ class RowSource(Source):
 
     def _finish(self, ids: Sequence[int]) -> None:
         with self._asking() as token, self.database.write() as connection:
-            claims.finish(connection, token, ids)
+            claims.finish(connection, token, self.queue, ids)
         self._forget(ids)
 
     def release(self, deliveries: Sequence[Delivery]) -> bool:
@@ -127,52 +153,35 @@ class RowSource(Source):
         if ids:
             self._hinted, self._rewind_at = True, 0
             with self._asking() as token, self.database.write() as connection:
-                claims.release(connection, token, ids)
+                claims.release(connection, token, self.queue, ids)
 
     def acquit(self, deliveries: Sequence[Delivery]) -> None:
         """A suspect among them is cleared, or no other row could be tried beside it."""
         if (row := self._suspect) in [delivery.handle[ID] for delivery in deliveries]:
             with self._asking() as token, self.database.write() as connection:
-                claims.acquit(connection, token, row or 0)
+                claims.acquit(connection, token, self.queue, row or 0)
             self._suspect = None
             self.lease.alone.release()
 
-    def fail_in_place(self) -> Callable[..., None] | None:
+    def fail_in_place(self) -> Callable[..., list[bool]] | None:
         return self.fail if self.reading.in_store and not self.reading.dead else None
 
-    def fail(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
-        """Turns rows that this source gave into retries or dead letters, where they are."""
-        changes = [(d.handle[ID], verdict.columns(d.key, past_of(d).history)) for d, verdict in failed]
-        with self._asking() as token, self.database.transaction() as connection:
-            claims.fail(connection, token, changes)
+    def fail(self, failed: Sequence[tuple[Delivery, Verdict]], *, plain: bool = False) -> list[bool]:
+        """Turns rows that this source gave into retries or dead letters, where they are. `plain` drops their history.
+
+        Tells for each whether it was still this instance's. Raises Reject if the database refuses the values.
+        """
+        changes = [
+            (d.handle[ID], v.columns(fingerprint_of(d), None if plain else past_of(d).history)) for d, v in failed
+        ]
+        with self._asking(passing=Reject) as token, self.database.transaction() as connection:
+            changed = claims.fail(connection, token, self.queue, changes)
         self._forget([row for row, _ in changes])
-        self._expect(failed)
+        self.expect([verdict.wait for _, verdict in failed])
+        return changed
 
-    def park(self, failed: Sequence[tuple[Delivery, Verdict]], keep: float) -> None:
-        """Stores another source's failed messages here: each once, however often that source delivers it."""
-        parked = [(self._encode(d), verdict.columns(d.key, past_of(d).history)) for d, verdict in failed]
-        with self.database.transaction() as connection:
-            new = self._first_times(connection, [delivery for delivery, _ in failed], keep)
-            enqueue.add_failed(connection, compress(parked, new))
-        self._expect(failed)
-
-    def adopt(self, deliveries: Sequence[Delivery], keep: float) -> None:
-        """As `park`, but untried, so that they run under a claim."""
-        encoded = [(*self._encode(delivery), delivery.key) for delivery in deliveries]
-        with self.database.transaction() as connection:
-            new = self._first_times(connection, deliveries, keep)
-            enqueue.add(self.database, connection, list(compress(encoded, new)), "fingerprint")
-        self._hinted = True
-
-    def _encode(self, delivery: Delivery) -> tuple[Any, ...]:
-        return rows.encode(self.queue, delivery.taken.replace(hops=delivery.taken.hops - 1))  # it has not passed yet
-
-    def _first_times(self, connection: Any, deliveries: Sequence[Delivery], keep: float) -> list[bool]:
-        keys = [enqueue.receipt_of(f"parked {self.queue}", delivery) for delivery in deliveries]
-        return enqueue.first_times(connection, keys, keep)
-
-    def _expect(self, failed: Sequence[tuple[Delivery, Verdict]]) -> None:
-        waits = {verdict.wait for _, verdict in failed}
+    def expect(self, waits: Collection[float | None]) -> None:
+        """The queue has rows that are due in these many seconds; None stands for a dead letter."""
         if None in waits:
             self.database.signals.send([self.queue], dead=True)
         if 0 in waits:
@@ -202,7 +211,7 @@ class RowSource(Source):
         if self._reader:
             self.database.signals.remove(self._reader)
             self._reader = None
-        if self._mine or self._in_doubt or self._doubt_at < inf:
+        if self._mine or self._in_doubt or self._has_doubted:
             self._in_doubt = True
             self._forget(list(self._mine))
             if not self.lease.fault:
@@ -219,11 +228,12 @@ class RowSource(Source):
             self.database.announce(self.queue)
 
     @contextmanager
-    def _asking(self) -> Iterator[str]:
+    def _asking(self, passing: type[BridgeError] | tuple[()] = ()) -> Iterator[str]:
         """Claims outlive a connection, so its loss is no reason for the worker to forget them."""
         try:
             yield self._token or ""
+        except passing:
+            raise
         except BridgeError as error:
-            self._in_doubt = self._hinted = True
-            self._doubt_at = time.monotonic() + DOUBT_AGAIN
+            self._in_doubt = self._has_doubted = self._hinted = True
             raise Unavailable(str(error)) from error

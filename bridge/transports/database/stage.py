@@ -1,35 +1,49 @@
 """Writes the messages that a rule takes into the store before it works on them."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
-from bridge import values
 from bridge.contracts import WINDOW, Delivery
 from bridge.message import Message
-from bridge.store import counts, rows
+from bridge.store import counts, enqueue, rows
 from bridge.store.database import Database
+from bridge.transports.database.deliveries import past_of
 from bridge.transports.database.destination import RowDestination
+from bridge.transports.database.grouping import Grouping
+
+_PAST = "state", "cause", "attempts", "due_at", "rule", "error", "detail", "failed_at", "history"
+_NO_PAST = "ready", None, 0, None, None, None, None, None, None
 
 
 class Stage(RowDestination):
-    """Where a rule's intake puts messages that need the store's order or clocks. Takes none while it holds `limit`."""
+    """Where a rule's intake puts messages that need the store's order or clocks. Takes none while it holds `limit`.
 
-    def __init__(
-        self, database: Database, queue: str, keep: float, limit: int, group_by: Callable[[Message], Any] | None
-    ) -> None:
+    A staged row keeps its delivery's key, so a database queue gets one copy even of a message that was staged twice.
+    A row that was a retry, or waits for its time, stays so.
+    """
+
+    def __init__(self, database: Database, queue: str, keep: float, limit: int, grouping: Grouping | None) -> None:
         super().__init__(database, queue, keep)
         self.limit = limit
-        self.group_by = group_by
+        self.grouping = grouping
         self._counted = limit  # so that the first look counts
         self._added = self._added_at_count = 0
         self._count_at = 0.0
 
     def encode(self, message: Message) -> Any:
-        group = self.group_by(message) if self.group_by else None
-        # 7 and "7" are one group, since a hop through STOMP turns one into the other.
-        order = rows.order_key("" if group is None else values.to_text(group)[0]) if self.group_by else None
-        return rows.encode(self.queue, message, order)
+        return rows.encode(self.queue, message, self.grouping.key(message) if self.grouping else None)
+
+    def _prepare(self, delivery: Delivery) -> tuple[Any, bytes | None]:
+        row, delivery.receipt = super()._prepare(delivery)
+        return ((*row, delivery.key if delivery.receipt else None), _past(delivery)), delivery.receipt
+
+    def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
+        if any(past for _, past in encoded):
+            whole = [(*row, *(past or _NO_PAST)) for row, past in encoded]
+            enqueue.add(self.database, connection, whole, "fingerprint", *_PAST)
+        else:
+            enqueue.add(self.database, connection, [row for row, _ in encoded], "fingerprint")
+        return {self.queue}
 
     def write(self, batch: list[Delivery]) -> list[bool]:
         new = super().write(batch)
@@ -45,3 +59,12 @@ class Stage(RowDestination):
 
     def _room(self) -> int:
         return self.limit - self._counted - (self._added - self._added_at_count)
+
+
+def _past(delivery: Delivery) -> tuple[Any, ...] | None:
+    """The values for `_PAST`, if the delivery is a retry or waits for its time."""
+    past = past_of(delivery)
+    if delivery.message.attempt == 1 and past.due_at is None:
+        return None
+    state, cause = "retry" if past.attempts else "ready", past.error and rows.cause_of(past.error)
+    return state, cause, *(getattr(past, name) for name in _PAST[2:])
