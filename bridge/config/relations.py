@@ -44,6 +44,8 @@ def _check_rule(config: Config, rule: Rule, faults: Faults) -> None:
             faults.add(f"{rule.key}.to", problem)
     if settings.group_by and settings.mode != "keyed":
         faults.add(f"{rule.key}.group_by", 'has no effect without mode = "keyed"')
+    if settings.group_by and rule.source and (fault := rule.source.group_by_fault(settings.group_by.text)):
+        faults.add(f"{rule.key}.group_by", fault)
     if settings.mode == "keyed" and not settings.group_by and rule.source and not rule.source.shows_group:
         faults.add(
             f"{rule.key}.mode",

@@ -77,12 +77,8 @@ def _stored(database: Database, row: Any) -> Stored:
 
 
 def _tries(history: str | None) -> list[dict[str, Any]]:
-    """Each with the keys that the commands and the console show, whatever the column holds."""
-    return [
-        {"attempt": each.get("attempt"), **{key: str(each.get(key, "")) for key in ("at", "kind", "error")}}
-        for each in read_history(history)
-        if isinstance(each, dict)
-    ]
+    """With text where the commands and the console expect it, whatever the column holds."""
+    return [{**each, **{key: str(each[key]) for key in ("at", "kind", "error")}} for each in read_history(history)]
 
 
 def find(database: Database, selection: Selection, body_bytes: int | None = None) -> Iterator[Stored]:
@@ -131,7 +127,7 @@ def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> 
     if home := home_of(context, name):
         yield from find(home[0], Selection("live", home[1], [wanted] if wanted else [], limit=limit))
         return
-    messages = context.config.queues[name].peek()
+    messages = context.as_read(context.config.queues[name]).peek()
     matching = (m for m in messages if wanted is None or wanted in (m.id, m.origin and m.origin.id))
     try:
         yield from islice(matching, limit)
@@ -162,10 +158,10 @@ def select(
 ) -> Selection:
     """`since` is a time, or a duration back from now. `more` are fields of Selection."""
     ids, rules, queues = ([names] if isinstance(names, str) else names for names in (ids, rules, queues))
-    return Selection(state, context.stored_names(queues, rules), ids, since=_millis(since) if since else None, **more)
+    return Selection(state, context.stored_names(queues, rules), ids, since=millis_of(since) if since else None, **more)
 
 
-def _millis(since: str | datetime) -> int:
+def millis_of(since: str | datetime) -> int:
     try:
         if isinstance(since, str) and not re.match(r"\d{4}-", since):
             return int((time.time() - parse_duration(since)) * 1000)

@@ -7,7 +7,7 @@ from bridge.config.faults import did_you_mean
 from bridge.contracts import ConfigError
 from bridge.engine.databases import source_context
 from bridge.operations.context import Context
-from bridge.operations.rows import _millis
+from bridge.operations.rows import millis_of
 from bridge.operations.status import live_workers
 from bridge.store import browse
 from bridge.transports.kafka import KafkaQueue
@@ -29,7 +29,7 @@ def seek(context: Context, name: str, to: str | datetime, who: str) -> Sought:
     from bridge.transports.kafka import seek as kafka
 
     try:
-        target: kafka.Target = "earliest" if to == "earliest" else "latest" if to == "latest" else _millis(to)
+        target: kafka.Target = "earliest" if to == "earliest" else "latest" if to == "latest" else millis_of(to)
     except ConfigError:
         raise ConfigError(
             f'cannot seek to {to!r}: give earliest, latest, a time like "2030-01-31T08:00", or an age like "2h"'
