@@ -112,6 +112,23 @@ def test_a_limit_of_one_set_by_a_policy_survives_repeated_stops(site, rabbitmq, 
     assert seen(site) == list(range(1500))
 
 
+def test_a_paused_rule_secures_what_is_returned_into_its_prefetch(site, rabbitmq, name):
+    fill(queue := declare(rabbitmq, name, delivery_limit=1), 30)
+    configure(site, rabbitmq, name)
+    with reading(queue.source()) as take, site.api() as bridge:
+        take(30)
+        instance = site.start()
+        site.until("work", state="idle")
+        bridge.pause("work")
+        site.until("work", state="paused")
+    site.until("work", in_store=30)
+    instance.kill()
+    with site.api() as bridge:
+        bridge.resume("work")
+    site.drain()
+    assert seen(site) == list(range(30))
+
+
 def test_what_another_reader_returns_into_the_prefetch_is_offered_for_securing(rabbitmq, name):
     fill(queue := declare(rabbitmq, name, delivery_limit=1), 40)
     with reading(source := queue.source()) as take:
