@@ -13,7 +13,7 @@ PIECE = 2000
 def move_piece(database: Database, old: str, new: str, token: str = "") -> int:
     """Moves some rows that are not in work, and returns how many. They keep their ids, and so their order.
 
-    `token` is the lease of an instance that no longer reads `old`. A claim of its own there is a leftover, and is ended.
+    `token` is the lease of an instance that no longer reads `old`. Its claims there are leftovers, and are ended.
     """
     free = unclaimed() | claimed_by(sa.literal(token))
     moved = 0
