@@ -10,7 +10,7 @@ import pytest
 
 from bridge import ConfigError
 from bridge.config import load
-from tests.engine.flows import plain_sql
+from tests.clients import RowClient
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -70,8 +70,9 @@ def test_the_python_example(site):
 def test_the_sql_example(each_site, store_url):
     each_site.configure("[queues.DBQUEUE]")
     each_site.cli("schema", "upgrade")
-    with plain_sql(store_url) as sql:
-        sql(*blocks("docs/database.md", "sql"))
+    for_postgres, for_sqlite = blocks("docs/database.md", "sql")
+    with RowClient(store_url).connect() as connection:
+        connection.execute(for_sqlite if store_url.startswith("sqlite") else for_postgres)
     assert [(message.body, message.parameters) for message in each_site.peek("DBQUEUE")] == [
-        (b"an order", {"unEntier": 1999})
+        (rb'{"path":"C:\\new"}', {"unEntier": 1999})
     ]

@@ -15,7 +15,7 @@ from bridge.display import plural
 
 @click.command()
 @config_options
-@click.option("--connect", is_flag=True, help="Also log in to the store and to each queue's server.")
+@click.option("--connect", is_flag=True, help="Also log in to each server, and try the rights that the rules need.")
 def check(connect: bool) -> None:
     """Report every fault in the config at once."""
     config = config_loader(thorough=True)()
@@ -95,15 +95,21 @@ def config_() -> None:
 @config_options
 @click.option("--dialect", type=click.Choice(["postgresql", "sqlite"]), help="Default: that of the config's store.")
 @click.option("--since", metavar="VERSION", help="Only the upgrade from this version, as bridge_version holds it.")
-def print_(dialect: str | None, since: str | None) -> None:
-    """Print the SQL that sets the store up, for a DBA to run."""
+@click.option(
+    "--tables",
+    type=click.Choice(["all", "queues", "store"]),
+    default="all",
+    help="all: a store. queues: a database that only holds queues. store: what turns such a database into a store.",
+)
+def print_(dialect: str | None, since: str | None, tables: str) -> None:
+    """Print the SQL that sets up the store or a queue's database, for a DBA to run."""
     from bridge.store import migrations
     from bridge.store.schema import VERSION
 
     if since is not None and since not in (f"{number:04}" for number in range(1, int(VERSION) + 1)):
         raise click.BadParameter(f"expected a version from 0001 to {VERSION}", param_hint="--since")
     dialect = dialect or ("sqlite" if config_loader()().store.url.scheme == "sqlite" else "postgresql")
-    click.echo(migrations.script(dialect, since), nl=False)
+    click.echo(migrations.script(dialect, since, queues=tables != "store", store=tables != "queues"), nl=False)
 
 
 @schema.command()

@@ -11,8 +11,9 @@ from bridge.engine.databases import source_context
 from bridge.operations.context import Context
 from bridge.operations.status import backlog_of
 from bridge.secrets import Url
-from bridge.store.database import NoStore
-from bridge.store.sqlite import sqlite_obstacle
+from bridge.steps.lookup import Lookup
+from bridge.store import inspection
+from bridge.store.upgrade import NoStore, OldSchema
 from bridge.transports.database import SqlQueue
 from bridge.transports.queue import Queue
 
@@ -28,27 +29,43 @@ class Finding(NamedTuple):
 
 
 def try_connections(config: Config) -> Iterator[Finding]:
-    """Tries the store and each queue outside it, in the roles that the rules give it. Creates nothing."""
+    """Tries the store, each queue outside it and each SQL lookup, as the rules will use them. Creates nothing."""
     queues = [queue for queue in config.queues.values() if not config.in_store(queue)]
     with closing(Context(config)) as context, ThreadPoolExecutor(8) as threads:
         yield from threads.map(lambda queue: _try(context, queue), [None, *queues])
+        steps = [step for rule in config.rules.values() for step in rule.steps]
+        yield from threads.map(_try_lookup, [step for step in steps if isinstance(step, Lookup) and step.query])
+
+
+def _try_lookup(step: Lookup) -> Finding:
+    assert isinstance(step.lookup, Url) and step.query
+    try:
+        inspection.try_query(step.lookup, step.query)
+    except BridgeError as error:
+        return Finding(step.key, str(error), [])
+    return Finding(step.key, None, [])
 
 
 def _try(context: Context, queue: Queue | None) -> Finding:
     config = context.config
     key, url = (queue.key, queue.url) if queue else ("store", config.store.url)
+    readers = [rule for rule in config.rules.values() if queue and rule.source is queue]
+    is_written = any(rule.target is queue for rule in config.rules.values())
     warnings: list[str] = []
     try:
-        if url.scheme == "sqlite" and (obstacle := sqlite_obstacle(url)):
-            return Finding(key, f"{url.key}: {obstacle}", [])
-        with suppress(NoStore):  # `run` and `post` will make it
+        if queue is None or isinstance(queue, SqlQueue):
+            faults, risks = inspection.inspect(context.looking.at(url), reads=bool(readers), writes=is_written)
+            warnings += [f"{url.key}: {risk}" for risk in risks]
+            if faults:
+                return Finding(key, f"{url.key}: {'; '.join(faults)}", warnings)
+        with suppress(NoStore, OldSchema):  # `run` and `post` will make or upgrade the tables
             backlog_of(context, queue) if queue else context.store.prepare()
-        if queue:
-            for rule in config.rules.values():
-                if rule.source is queue:
-                    warnings += queue.check_source(source_context(rule, context.store))
-            if any(rule.target is queue for rule in config.rules.values()):
-                warnings += queue.check_destination()
+        if queue and is_written:
+            warnings += queue.check_destination()
+        for rule in readers:
+            assert queue
+            with suppress(OldSchema):
+                warnings += queue.check_source(source_context(rule, context.store))
     except BridgeError as error:
         return Finding(key, str(error), warnings)
     return Finding(key, None, warnings)

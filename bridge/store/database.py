@@ -54,7 +54,8 @@ class Database:
         self.session = f"queue-bridge/{uuid.uuid4().hex[:12]}"  # how the server names our connections
         self.signals = Signals()
         self._id: str | None = None
-        self._checked: int | None = None  # what `identify` gave when the schema was last checked
+        self.tables: int | None = None  # what `identify` gave when the schema was last checked
+        self._must_check = True
         self._preparing = threading.Lock()
         # SQLite makes waiting writers sleep and poll; in one process they can queue instead.
         self._writing: AbstractContextManager[Any] = threading.Lock() if self.is_sqlite else nullcontext()
@@ -121,7 +122,7 @@ class Database:
 
     def check_again(self) -> None:
         """For when the content may have been replaced: the next use checks the schema and reads the id."""
-        self._checked = None
+        self._must_check = True
 
     def _check_schema(self, connection: sa.Connection) -> None:
         found = upgrade.look(connection, self.url)
@@ -138,7 +139,8 @@ class Database:
         self._id = str(connection.execute(sa.select(schema.store.c.id)).scalar_one())
         if self.is_sqlite:
             self.file.remember_wal(driver_of(connection))
-        self._checked = self.identify(driver_of(connection))
+        self.tables = self.identify(driver_of(connection))
+        self._must_check = self.tables is None
 
     def _upgrade(self, connection: sa.Connection, since: str | None) -> None:
         with self._begin(connection):
@@ -170,7 +172,7 @@ class Database:
             yield connection
 
     def _is_checked(self, connection: sa.Connection) -> bool:
-        return self._checked is not None and self._checked == connection.info["tables"]
+        return not self._must_check and self.tables == connection.info["tables"]
 
     @contextmanager
     def write(self, *, reserved: bool = False) -> Iterator[sa.Connection]:
@@ -248,7 +250,8 @@ class Database:
             if state in ("42P01", "42703") or text.startswith("no such "):  # a table or a column
                 self.check_again()
             if state == "42501" and self._id is None:
-                text += "; a DBA can run the SQL from `queue-bridge schema print`, and grant its tables to this role"
+                command = f"queue-bridge schema print{'' if self.is_store else ' --tables queues'}"
+                text += f"; a DBA can run the SQL from `{command}`, and grant its tables to this role"
             raise Down(f"{self.url.key}: {self._place()}: {text}") from error
 
     def close(self) -> None:

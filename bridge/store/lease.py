@@ -56,6 +56,7 @@ class Lease:
         self._steady_since = 0.0
         self._renewed_at: float | None = None
         self._seen_at = 0  # the database's time of the last renewal
+        self._tables: int | None = None  # `Database.tables` when the token was registered
         self._taken: set[str] = set()  # every token that this object has tried to register
         self._next_rescue = 0.0
         self._abandoned: set[tuple[str, bool]] = set()  # queues, and whether it is their dead letters
@@ -148,7 +149,7 @@ class Lease:
         """False if the lease is lost: another instance has ended it, or the database has gone back in time."""
         with self.database.write(reserved=True) as connection:
             arguments = {"token": token, "millis": int(self.seconds * 1000), "last": self._seen_at}
-            if renewed := connection.scalars(_RENEW, arguments).all():
+            if self.database.tables == self._tables and (renewed := connection.scalars(_RENEW, arguments).all()):
                 self._seen_at = renewed[0]
                 return True
             self.token = None
@@ -163,6 +164,7 @@ class Lease:
         self._taken.add(token)
         with self.database.write(reserved=True) as connection:
             [self._seen_at] = connection.scalars(self._registration(token).returning(i.c.seen_at)).all()
+            self._tables = self.database.tables
         return token
 
     def _registration(self, token: str) -> sa.Insert:

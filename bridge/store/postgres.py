@@ -137,7 +137,7 @@ def connect(url: Url, patience: float | None, **options: Any) -> Connection:
 
 def connect_to_store(url: Url, patience: float, session: str) -> Connection:
     """To a server that takes writes, with the settings that our statements need."""
-    options = {"application_name": session, "autocommit": True, "target_session_attrs": "read-write"}
+    options = {"autocommit": True, "target_session_attrs": "read-write"}
     connection = connect(url, patience, client_encoding="utf8", **options)
     try:
         if connection.info.server_version < OLDEST * 10_000:
@@ -150,18 +150,20 @@ def connect_to_store(url: Url, patience: float, session: str) -> Connection:
                 charset.adapt(connection)
             except psycopg.NotSupportedError:
                 raise ConfigError(f"{url.key}: the encoding {encoding} is not supported; use UTF8") from None
-        _set_up(connection, is_utf8=encoding == "UTF8")
+        _set_up(connection, session, is_utf8=encoding == "UTF8")
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-def _set_up(connection: Connection, *, is_utf8: bool) -> None:
+def _set_up(connection: Connection, session: str, *, is_utf8: bool) -> None:
     [(pid, is_read_only, commit, is_two_phase, known)] = connection.execute(_SERVER, [list(_SETTINGS)]).fetchall()
     if is_read_only:  # libpq has asked too, but a pooler answers it from memory
         raise psycopg.OperationalError("the session is read-only")
     settings = {name: _SETTINGS[name] for name in known} | {"synchronous_commit": "on" if commit == "off" else commit}
+    # Given at the login, PgBouncer would leave this name to other clients, and `Lease` ends sessions by their name.
+    settings["application_name"] = session
     # A pooler greets its client with a made-up process id, since no one server process will serve it.
     connection.is_pooled = pid != connection.info.backend_pid
     scope = "LOCAL" if connection.is_pooled else "SESSION"

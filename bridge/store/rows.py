@@ -26,7 +26,6 @@ _FIELDS = (
 )
 CONTENT = *_FIELDS, "automatic_id"  # what `content` gives
 COLUMNS = *_FIELDS, "origin_id", "ordering_key", "queue"  # what `encode` gives
-MAX_DEPTH = 200  # levels of nesting; code that walks a value needs several frames of the stack for each
 MAX_KEY = 200  # characters; an index entry has a size limit
 
 _encode = msgspec.json.Encoder().encode
@@ -41,7 +40,7 @@ _NO_TABLE: dict[str, Any] = {}
 def content() -> list[sa.ColumnElement[Any]]:
     """The columns for `decode`. In SQLite, a producer may have put text where bytes belong, or the reverse."""
     fields = [sa.type_coerce(messages.c[name], sa.types.NullType()) for name in _FIELDS]
-    return [*fields, automatic_id().label("automatic_id")]
+    return [*fields, sa.type_coerce(automatic_id(), sa.types.NullType()).label("automatic_id")]
 
 
 def storable(text: str) -> str:
@@ -140,14 +139,13 @@ def decode(row: Sequence[Any]) -> tuple[Message, Reject | None]:
     try:
         if properties:
             message = _decode(properties) if '"$' not in properties else _decode_tagged(properties)
-            if message.extras or message.parameters:
-                _check_depth([message.extras, message.parameters], properties)
+            if message.extras or message.parameters:  # raises for a depth that no later step could walk
+                values.untag(values.tag(message.extras)), values.untag(values.tag(message.parameters))
         column, text = "parameters", parameters
         if parameters and parameters != "{}":
             table = values.loads(parameters)
             if type(table) is not dict or not _TEXT.issuperset(map(type, table)):
                 raise ValueError("expected a JSON object")
-            _check_depth(table, parameters)
             message.parameters = table
     except _UNFIT as cause:
         if column == "properties":
@@ -169,19 +167,6 @@ def decode(row: Sequence[Any]) -> tuple[Message, Reject | None]:
     if group is not None and message.group is None:
         message.group = _text(group)
     return message, error
-
-
-def _check_depth(value: Any, text: str | bytes) -> None:
-    """`text` is the JSON that the value came from. Most are too short, or have too few brackets, to need the walk."""
-    if len(text) < 2 * MAX_DEPTH or (isinstance(text, str) and text.count("[") + text.count("{") < MAX_DEPTH):
-        return
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inside = (outer.values() if type(outer) is dict else outer for outer in level)
-        level = [item for items in inside for item in items if type(item) in (dict, list)]
-        if not level:
-            return
-    raise ValueError(f"JSON is nested more than {MAX_DEPTH} levels deep")
 
 
 def _text(value: str | bytes) -> str:

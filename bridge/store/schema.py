@@ -202,11 +202,12 @@ def inserted_at() -> sa.ColumnElement[int]:
 
 
 def automatic_id() -> sa.ColumnElement[str]:
-    """The id of a message that has none. It holds the row's time, since a restored database uses row numbers again."""
+    """Stands in for a missing id. It holds the row's time, since a restored database uses row numbers again."""
     database = sa.literal_column(f"(SELECT substr(id, 1, 8) FROM {store.name})", Text)
     is_timed = inserted_at() >= sa.literal_column(f"(SELECT timed_ids_from FROM {store.name})")
     time = sa.case((is_timed, word("-") + sa.cast(inserted_at(), Text)), else_=word(""))
-    return sa.case((messages.c.message_id.is_(None), database + word("-") + sa.cast(messages.c.id, Text) + time))
+    # Not a CASE on IS NULL, which SQLite 3.40 gets wrong in a RETURNING clause.
+    return sa.func.coalesce(messages.c.message_id, database + word("-") + sa.cast(messages.c.id, Text) + time)
 
 
 def order_of(table: sa.FromClause = messages) -> sa.ColumnElement[str]:

@@ -1,6 +1,5 @@
 """Compares a database's tables with those that this program needs, and makes or upgrades them."""
 
-import re
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -68,7 +67,7 @@ def apply(connection: sa.Connection, url: Url, *, store: bool) -> list[str]:
         statements += migrations.statements(dialect, None, queues=False)
     for statement in statements:
         connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
-    return [made[1] for statement in statements if (made := re.match(r"CREATE TABLE (\w+)", statement))]
+    return migrations.tables_made(statements)
 
 
 def _refuse_while_in_use(connection: sa.Connection, url: Url) -> None:

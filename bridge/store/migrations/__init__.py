@@ -56,8 +56,12 @@ def statements(dialect: str, since: str | None, *, queues: bool = True, store: b
     return [statement for statement in output.written if (store if _FOR_STORES.search(statement) else queues)]
 
 
+def tables_made(statements: list[str]) -> list[str]:
+    return [made[1] for statement in statements if (made := re.match(r"CREATE TABLE (\w+)", statement))]
+
+
 def script(dialect: str, since: str | None, *, queues: bool = True, store: bool = True) -> str:
     """The same as SQL text, for a DBA."""
-    pragmas = sqlite.PRAGMAS if dialect == "sqlite" and not since else ()
+    pragmas = sqlite.PRAGMAS if dialect == "sqlite" and queues and not since else ()
     parts = [*pragmas, "BEGIN", *statements(dialect, since, queues=queues, store=store), "COMMIT"]
     return "\n".join(f"{part};\n" for part in parts)

@@ -64,8 +64,6 @@ def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) ->
     for row in claimed:
         message, error = rows.decode(row)
         if message.origin is None:
-            if message.id is None:
-                message.id = automatic_id(database_id, row[ID])
             message.origin = Origin(reading.label, message.id, reading.queue)
         size = len(message.body or b"") + len(row[PARAMETERS] or "")
         delivery = Delivery(message, row, size, f"{database_id} {row[ID]} {row[CREATED_AT]}", error)

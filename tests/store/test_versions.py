@@ -1,0 +1,54 @@
+"""The store's tests again, on the oldest and newest versions that the manual names."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.brokers.fetch import conda
+from tests.brokers.postgres import Postgres
+from tests.production.tools import ROOT
+from tests.store.tools import COPY, running
+
+pytestmark = pytest.mark.versions
+NEWEST_SQLITE = "libsqlite", "3.54.1"
+SUITE = ["tests/store", "tests/production/test_store.py", "tests/engine/test_database_queue.py", "tests/test_api.py"]
+
+
+def with_sqlite(package, version):
+    """The newest comes second, only so that Python finds `sqlite3_deserialize`, which we never call."""
+    homes = conda(package, version), conda(*NEWEST_SQLITE)
+    return {"LD_PRELOAD": " ".join(str(home / "lib/libsqlite3.so.0") for home in homes)}
+
+
+def run_suite(env, selection):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", *SUITE, "-k", selection]
+    done = subprocess.run(command, env=os.environ | env, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and " skipped" not in done.stdout, done.stdout[-8000:]
+
+
+@pytest.mark.parametrize("version", ["13", "18.6"])
+def test_postgres(version):
+    run_suite({"TEST_POSTGRES_VERSION": version}, "postgresql or test_servers or LATIN1 or UTF8 or right")
+
+
+@pytest.mark.parametrize(("package", "version"), [("sqlite", "3.35.5"), NEWEST_SQLITE])
+def test_sqlite(package, version):
+    env = with_sqlite(package, version)
+    command = [sys.executable, "-c", "import sqlite3; print(sqlite3.sqlite_version)"]
+    assert subprocess.check_output(command, env=os.environ | env, text=True).strip() == version
+    run_suite(env, "sqlite")
+
+
+def test_sqlite_3_34_is_refused(site):
+    site.configure(COPY)
+    site.env |= with_sqlite("sqlite", "3.34.0")
+    assert "SQLite 3.35 or later is needed, and this Python has 3.34.0" in site.cli("run", status=2).stderr
+
+
+def test_postgres_12_is_refused(site):
+    with running(Postgres("12")) as server:
+        site.store_url = server.url
+        site.configure(COPY)
+        assert "PostgreSQL 13 or later is needed, and this server is 12." in site.cli("run", status=2).stderr
