@@ -103,7 +103,7 @@ class Prober:
                 if probe := self._at(Place(number, self._beyond.pop(number, 0) + 1)):
                     self._beyond[number] = past_of(probe).id
                     return probe
-            else:
+            elif number == self.admission.broker:
                 self._refill(number, STEP)
                 probe, look_further = self.outage.choose(self._untried(number))
                 if not look_further:
@@ -127,10 +127,11 @@ class Prober:
         """One place in each source that has messages. A random one of them comes first."""
         numbers = range(len(self.admission.feeds))
         for number in random.sample(numbers, len(numbers)):
+            span = None
             if rows := self._rows(number):
                 feed = self.admission.feeds[number]
                 span = feed.attempt(rows.span) if feed.is_open else None
-            else:
+            elif number == self.admission.broker:
                 self._refill(number, WINDOW)
                 tickets = [delivery.ticket for delivery in self._untried(number)]
                 span = (tickets[0], tickets[-1]) if tickets else None
@@ -163,16 +164,15 @@ class Prober:
         return probe
 
     def _refill(self, number: int, most: int) -> None:
-        """Takes more from a source that can only be read from its front, after making room if that is due."""
+        """Takes more from the broker. A full window is emptied first, once its last message has been refused too."""
         admission, settlement = self.admission, self.settlement
         if self._is_full(WINDOW):
             last = next((delivery for delivery in reversed(self.window.waiting) if delivery.feed == number), None)
             if last and not self.outage.has_refused(last):
                 return
-            if last or number == admission.broker:
-                settlement.release(list(self.window.waiting))
-                admission.expect_rows()
-            if self._is_full(WINDOW) and number == admission.broker and self._may_move():
+            settlement.release(list(self.window.waiting))
+            admission.expect_rows()
+            if self._is_full(WINDOW) and self._may_move():
                 self._moves += settlement.adopt_waiting()
                 settlement.settle()
         limit = admission.share.of(min(WINDOW, len(self.window) + most))
@@ -191,7 +191,7 @@ class Prober:
     def _rows(self, number: int) -> RowSource | None:
         """The source, if any of its messages can be claimed without those before it."""
         source = self.admission.feeds[number].source
-        return source if isinstance(source, RowSource) and not source.reading.in_order else None
+        return source if isinstance(source, RowSource) and source.can_skip else None
 
     def _untried(self, number: int | None = None) -> list[Delivery]:
         return [d for d in self.window.waiting if number in (None, d.feed) and self._may_try(d)]

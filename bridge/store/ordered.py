@@ -104,6 +104,11 @@ def _heads(as_bytes: bool) -> "sa.Select[*tuple[Any, ...]]":
     return sa.select(m.c.id, order_of(), free, size_of(m)).where(m.c.id == heads.c.id).order_by(heads.c.n)
 
 
+def group_of(database: Database, row: int) -> Any:
+    with database.connect() as connection:
+        return connection.scalar(sa.select(order_of()).where(m.c.id == row))
+
+
 class Claims(NamedTuple):
     rows: list[Any]
     following: str | None  # the group to go on from, or None past the last

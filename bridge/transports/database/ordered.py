@@ -64,6 +64,20 @@ class GroupSource(_Ordered):
         super().open(wake)
         self._may_have_strays = True
 
+    @property
+    def can_skip(self) -> bool:
+        return True
+
+    def _take_row(self, row: int) -> list[Delivery]:
+        """Gives the head of that row's group in its place, or else of the next group that is free."""
+        with self._asking():
+            group = ordered.group_of(self.database, row)
+        start, self._start, self._hinted = self._start, group or "", True
+        try:
+            return self.take(1, 1)
+        finally:
+            self._start, self._hinted, self._found = start, True, True
+
     def rewind(self) -> None:
         self._start, self._hinted = "", True
 

@@ -58,6 +58,7 @@ class Parking:
         for delivery in deliveries:
             delivery.receipt = enqueue.receipt_of(scope, delivery)
         new = enqueue.first_times(connection, [delivery.receipt for delivery in deliveries], self.keep)
+        new = enqueue.without_former(connection, scope, deliveries, new, self.keep)
         if all(new):
             return new
         known = [_fingerprints(delivery) for delivery, is_new in zip(deliveries, new, strict=True) if not is_new]

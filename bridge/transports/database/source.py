@@ -70,6 +70,11 @@ class RowSource(Source):
             return []
         return to_deliveries(self._next_rows(count, size), self.reading, self.database.id)
 
+    @property
+    def can_skip(self) -> bool:
+        """May `take_at` give a row ahead of those in front of it?"""
+        return not self.reading.in_order
+
     def span(self) -> tuple[int, int] | None:
         """The numbers of the first and the last row that could be claimed, if there is one."""
         first = self._nearest(0, backward=False)
@@ -77,9 +82,11 @@ class RowSource(Source):
 
     def take_at(self, row: int, *, backward: bool) -> list[Delivery]:
         """The one free row that is nearest to this number on that side, whatever is in front of it."""
-        if (found := self._nearest(row, backward=backward)) is None:
-            return []
-        self._after, self._rewind_at, self._hinted = found - 1, inf, True
+        found = self._nearest(row, backward=backward)
+        return [] if found is None else self._take_row(found)
+
+    def _take_row(self, row: int) -> list[Delivery]:
+        self._after, self._rewind_at, self._hinted = row - 1, inf, True
         try:
             return self.take(1, 1)
         finally:

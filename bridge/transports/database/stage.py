@@ -1,9 +1,11 @@
 """Writes the messages that a rule takes into the store before it works on them."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from bridge.contracts import WINDOW, Delivery
+from bridge.contracts import WINDOW, BridgeError, Delivery, Reject
 from bridge.message import Message
 from bridge.store import counts, enqueue, rows
 from bridge.store.database import Database
@@ -34,8 +36,9 @@ class Stage(RowDestination):
         return rows.encode(self.queue, message, self.grouping.key(message) if self.grouping else None)
 
     def _prepare(self, delivery: Delivery) -> tuple[Any, bytes | None]:
-        row, delivery.receipt = super()._prepare(delivery)
-        return ((*row, delivery.key if delivery.receipt else None), _past(delivery)), delivery.receipt
+        with _as_refusal():
+            row, delivery.receipt = super()._prepare(delivery)
+            return ((*row, delivery.key if delivery.receipt else None), _past(delivery)), delivery.receipt
 
     def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
         if any(past for _, past in encoded):
@@ -46,7 +49,8 @@ class Stage(RowDestination):
         return {self.queue}
 
     def write(self, batch: list[Delivery]) -> list[bool]:
-        new = super().write(batch)
+        with _as_refusal():
+            new = super().write(batch)
         self._added += sum(new)  # after the commit: a count in between may see them twice, but cannot miss them
         return new
 
@@ -59,6 +63,17 @@ class Stage(RowDestination):
 
     def _room(self) -> int:
         return self.limit - self._counted - (self._added - self._added_at_count)
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    """A message that cannot be staged becomes a dead letter at once, since a retry would lose its place in the line."""
+    try:
+        yield
+    except BridgeError:
+        raise
+    except Exception as error:
+        raise Reject(f"cannot be staged: {type(error).__name__}: {error}") from error
 
 
 def _past(delivery: Delivery) -> tuple[Any, ...] | None:
