@@ -123,6 +123,13 @@ def advance(database: Database, reader: Reader, rule: str, positions: Mapping[in
     return saved
 
 
+def note_deleted(database: Database, reader: Reader, rule: str, count: int) -> None:
+    """Raises the alert for records that were still unread when their topic was deleted."""
+    with database.transaction() as connection:
+        reason = f"topic {reader.topic} was deleted before they were read"
+        alerts.note_skipped(database, connection, rule, count, reason)
+
+
 def _locked(database: Database, connection: sa.Connection, reader: Reader) -> Saved:
     database.lock(connection, f"positions {reader!a}")
     return _read(connection, reader)

@@ -13,7 +13,7 @@ from confluent_kafka.admin import (
 from . import jvm
 from .base import CONFIG, Broker, free_port
 from .fetch import jars
-from .process import run, wait_until
+from .process import Daemon, run, wait_until
 from .proxy import Proxy
 from .tls import certificates
 
@@ -102,6 +102,49 @@ class Kafka(Broker):
         except KafkaException:
             return False
         return True
+
+
+class OldKafka(Kafka):
+    """A release from before KRaft was fit for use, with the ZooKeeper that comes among its jars."""
+
+    has_container = False
+    ports = ("port", "zookeeper_port")
+
+    def __init__(self, version):
+        super().__init__()
+        self.version = version
+        self._zookeeper = None
+
+    def install(self):
+        jvm.java()
+        return jars("kafka", f"org.apache.kafka:kafka_2.13:{self.version}", "org.slf4j:slf4j-simple:1.7.36")
+
+    def close(self):
+        if self._zookeeper:
+            self._zookeeper.kill()
+        super().close()
+
+    def _prepare(self):
+        (self.folder / "zookeeper.properties").write_text(
+            f"dataDir={self.folder}/zookeeper\nclientPortAddress={self.host}\nclientPort={self.zookeeper_port}\n"
+            "admin.enableServer=false\n"
+        )
+        (self.folder / "server.properties").write_text(
+            f"listeners=PLAINTEXT://{self.bootstrap}\nlog.dirs={self.folder}/data\n"
+            f"zookeeper.connect={self.host}:{self.zookeeper_port}\nzookeeper.connection.timeout.ms=60000\n"
+            "offsets.topic.num.partitions=2\noffsets.topic.replication.factor=1\n"
+            "transaction.state.log.num.partitions=2\ntransaction.state.log.replication.factor=1\n"
+            "transaction.state.log.min.isr=1\ngroup.initial.rebalance.delay.ms=0\n"
+        )
+        main = "org.apache.zookeeper.server.ZooKeeperServerMain"
+        command = [jvm.java(), *jvm.TOOL, "-cp", self.home / "*", main, "zookeeper.properties"]
+        self._zookeeper = Daemon(command, self.folder / "zookeeper-output", cwd=self.folder)
+
+    def _ready(self):
+        try:
+            return bool(self._admin().list_topics(timeout=5).brokers)
+        except KafkaException:
+            return False
 
 
 class ProxiedKafka(Kafka):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from bridge import values
+from bridge.config import load
 from bridge.contracts import ConfigError
 from bridge.message import Failure, Message, Origin, from_json, to_json
 from bridge.secrets import redact
@@ -25,6 +26,7 @@ texts = st.text(st.characters(exclude_categories=()), max_size=8) | st.sampled_f
     ["\0", "😀", "\udcff", "\udcc3\udca9"]
 )
 ours = st.sampled_from(["bridge_meta", "bridge_meta_1", "bridge_id", "bridge_timestamp", "OriginalUniqueID"])
+usual = st.sampled_from(["content-type", "contentType", "content-encoding"])
 times = st.datetimes(
     datetime(2, 1, 1), datetime(9998, 1, 1), timezones=st.sampled_from([UTC, timezone(timedelta(hours=5.5))])
 )
@@ -43,7 +45,7 @@ short = st.sampled_from("ab")
 messages = st.builds(
     Message,
     body=st.none() | st.binary(),
-    parameters=st.dictionaries(texts | ours | short, anything, max_size=5),
+    parameters=st.dictionaries(texts | ours | usual | short, anything, max_size=5),
     **dict.fromkeys(
         ("id", "correlation_id", "reply_to", "type", "content_type", "content_encoding", "group"), st.none() | texts
     ),
@@ -56,7 +58,7 @@ messages = st.builds(
     failure=st.none() | st.builds(Failure, st.text(), st.text(), st.integers(1, 9), times),
 )
 foreign_headers = st.lists(
-    st.tuples(st.sampled_from(["a", "b", "", "é", "a-b"]), st.none() | st.binary(max_size=4)), max_size=8
+    st.tuples(st.sampled_from(["a", "b", "", "é", "a-b"]) | usual, st.none() | st.binary(max_size=4)), max_size=8
 )
 
 
@@ -115,7 +117,35 @@ def test_plain_consumers_can_read_parameters_and_common_fields():
         "b": b"raw",
         "bridge_correlation_id": b"c",
         "bridge_content_type": b"text/xml",
+        "content-type": b"text/xml",
     }
+
+
+@pytest.mark.parametrize(
+    "header",
+    [("content-type", b"text/xml"), ("Content-Type", b"text/xml"), ("contentType", b'"text/xml"')],
+    ids=["CloudEvents", "Camel", "Spring"],
+)
+def test_the_usual_header_gives_the_content_type_and_follows_a_step_that_changes_it(header):
+    message = read(None, [header, ("content-encoding", b"gzip")]).message
+    assert (message.content_type, message.content_encoding) == ("text/xml", "gzip")
+    assert users(encode(message)[1]) == [header, ("content-encoding", b"gzip")]
+    mapped = message.replace(content_type="application/json", content_encoding=None)
+    assert users(encode(mapped)[1]) == [(header[0], header[1].replace(b"text/xml", b"application/json"))]
+    assert read(*encode(mapped)).message == mapped
+
+
+def test_a_relay_that_keeps_our_headers_and_states_another_type_is_believed():
+    headers = encode(Message(content_type="text/xml"))[1]
+    assert read(None, [*headers[:-1], ("content-type", b"text/csv")]).message.content_type == "text/csv"
+
+
+def test_records_that_the_first_release_wrote_read_whole():
+    meta = ("bridge_meta", b'{"v":1,"hops":1,"fields":{"content_encoding":"gzip"}}')
+    both = read(None, [("content-type", b"text/xml"), ("bridge_content_type", b"text/csv"), meta]).message
+    assert (both.content_type, both.content_encoding, both.hops) == ("text/csv", "gzip", 1)
+    assert both.parameters == {"content-type": "text/xml"}
+    assert read(None, [("content-type", b"text/xml"), meta]).message.content_type == "text/xml"
 
 
 def test_headers_that_only_look_like_ours_are_kept():
@@ -144,6 +174,7 @@ def test_every_key_is_described():
         {"enable": {"auto": {"commit": True}}},
         {"auto.commit.enable": True},
         {"enable.idempotence": False},
+        {"test.mock.num.brokers": 1},
         {"metadata.broker.list": "127.0.0.1"},
         {"enable.ssl.certificate.verification": False},
     ],
@@ -168,6 +199,19 @@ def test_faults(url, topic, keys, fault, capfd):
     (found,) = make_queue(url, topic, **keys).faults("destination")
     assert fault in found
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_password_goes_in_clear_only_on_the_users_word(site):
+    table = f'[rules.r]\ntask = "dump"\n[rules.r.from]\nurl = "{URL}"\nname = "t"\n'
+    table += 'sasl = { mechanism = "PLAIN", username = "app", password = "hunter22" }\n'
+    site.configure(table)
+    assert "PLAIN would send the password in clear" in site.cli("check", status=2).stderr
+    sasl = {"mechanism": "PLAIN", "username": "app", "password": "hunter22"}
+    with pytest.raises(ConfigError, match="in clear"):
+        make_queue(URL, "t", sasl=sasl).properties()  # a queue that no rule names can still be posted to
+    for tls, protocol in (("false", "sasl_plaintext"), ("{}", "sasl_ssl")):
+        site.configure(f"{table}tls = {tls}\n")
+        assert load(site.path).rules["r"].source.properties()["security.protocol"] == protocol
 
 
 def test_option_values_may_be_secrets(monkeypatch):

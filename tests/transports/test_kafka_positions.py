@@ -1,11 +1,14 @@
-"""A group's coordinator that has moved or refuses, played by librdkafka's mock cluster."""
+"""A coordinator that has moved or refuses, and a service that lacks some calls, played by librdkafka's mock."""
 
 import ctypes
 
 import pytest
 from confluent_kafka import KafkaError, cimpl
 
-from tests.support import make_queue
+from bridge.contracts import Done
+from bridge.message import Message
+from tests.support import hand_over, make_queue, reading
+from tests.transports.test_kafka import raised
 
 OFFSET_FETCH, FIND_COORDINATOR = 9, 10
 
@@ -36,3 +39,11 @@ def test_a_coordinator_that_has_moved_does_not_crash_the_process(answering):
 
 def test_a_user_with_no_group_has_an_unknown_backlog(answering):
     assert answering(FIND_COORDINATOR, KafkaError.GROUP_AUTHORIZATION_FAILED, 100).probe() is None
+
+
+def test_a_service_without_describe_configs_is_written_and_one_without_topic_ids_is_read_only_on_request(answering):
+    queue = answering(OFFSET_FETCH, KafkaError.NO_ERROR, 0)
+    assert hand_over(queue.destination(), [Message(b"x")]) == [Done.DELIVERED]
+    assert "require_topic_id = false" in raised(lambda: queue.source().open(lambda: None))
+    with reading(make_queue(str(queue.url), queue.name, require_topic_id=False).source()) as take:
+        assert take(1)[0].message.body == b"x"

@@ -16,7 +16,7 @@ from bridge.store import schema
 from bridge.store.database import Database
 from bridge.transports.queue import SourceContext
 from tests.support import eventually, make_queue, reading
-from tests.transports.kafka_admin import commit_of, delete_group, delete_records, set_offset
+from tests.transports.kafka_admin import commit_of, delete_group, delete_records, recreate, set_offset
 from tests.transports.test_kafka import bodies, committed, numbers, plain, put, raised
 
 QUICK = {"fetch.wait.max.ms": 20, "heartbeat.interval.ms": 100}
@@ -211,3 +211,53 @@ def test_without_the_store_a_group_with_no_commit_waits(topic, tmp_path):
     q = topic(start="latest")
     with open_store(tmp_path / "missing") as store, closing(q.source_for(SourceContext("rule", store))) as source:
         assert "only the store can tell" in raised(lambda: source.open(lambda: None))
+
+
+def test_records_that_were_unread_when_their_topic_was_deleted_raise_the_alert(kafka, topic, tmp_path):
+    q = topic()
+    put(q, numbers(5))
+    with open_store(tmp_path) as store:
+        source = q.source_for(SourceContext("rule", store))
+        with reading(source) as take:
+            source.ack(take(2))
+            assert source.backlog() == 3
+            recreate(kafka, q)
+            put(q, numbers(6))
+            assert "deleted" in eventually(lambda: raised(lambda: source.take(0, 0)))
+        with reading(source) as take:
+            assert bodies(take(6)) == numbers(6)
+    assert skipped(tmp_path) == [3]
+
+
+def test_two_rules_cannot_share_a_group_by_spelling_the_cluster_differently(topic, tmp_path):
+    q = topic()
+    respelt = make_queue(str(q.url).replace("127.0.0.1", "localhost"), q.name)
+    with open_store(tmp_path) as store, reading(q.source_for(SourceContext("one", store))):
+        second = respelt.source_for(SourceContext("two", store))
+        assert "rules one and two would compete" in raised(lambda: second.open(lambda: None))
+
+
+def test_another_cluster_behind_the_url_is_read_from_its_beginning(topic, tmp_path):
+    q = topic(start="latest")
+    put(q, numbers(2))
+    assert read(q, tmp_path) == []
+    delete_group(q)
+    with open_store(tmp_path) as store, store.write() as connection:
+        connection.exec_driver_sql("UPDATE bridge_positions SET cluster = 'the one before', topic_id = 'its topic'")
+    assert bodies(read(q, tmp_path)) == numbers(2)
+
+
+@pytest.mark.versions  # the broker compacts only every 15 seconds
+def test_what_compaction_removes_is_not_skipped(kafka, name, tmp_path):
+    kafka.create_topic(name, config={"cleanup.policy": "compact", "segment.ms": 50, "min.cleanable.dirty.ratio": 0})
+    q = make_queue(kafka.url, name, options=QUICK)
+    put(q, [{"key": b"k", "value": b"first"}])
+    assert bodies(read(q, tmp_path)) == [b"first"]
+    put(q, [{"key": b"k", "value": body} for body in numbers(50)])
+
+    def is_compacted():
+        put(q, [{"key": b"k", "value": b"last"}])
+        return next(q.peek()).body == b"last"
+
+    eventually(is_compacted, 90)
+    assert (set(bodies(read(q, tmp_path))), skipped(tmp_path)) == ({b"last"}, [])

@@ -101,8 +101,8 @@ def test_a_reset_delivers_again_and_each_group_has_its_own_copy(site, topic, pos
             set_offset(queue, 0)
 
 
-def test_reading_goes_on_where_it_stopped_whatever_kafka_forgets(each_site, kafka, topic):
-    site = each_site
+def test_reading_goes_on_where_it_stopped_whatever_kafka_forgets(postgres_site, kafka, topic):
+    site = postgres_site
     expired, earliest, remade = topic("-expired", start="latest"), topic("-earliest"), topic("-remade")
     lagging, trimmed = topic("-lagging"), topic("-trimmed")
     queues = {"EXPIRED": expired, "EARLIEST": earliest, "REMADE": remade, "LAGGING": lagging, "TRIMMED": trimmed}
@@ -182,24 +182,26 @@ def test_a_copy_between_topics_needs_no_store_once_it_runs(site, kafka, topic, p
     assert [record.value() for record in get(target, 22)] == numbers(22)
 
 
+@pytest.mark.parametrize("store_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.versions)], indirect=True)
 def test_an_upgrade_goes_on_where_the_release_was_killed(each_site, topic):
     site, q = each_site, topic()
+    ordered, added = (make_queue(str(q.url), q.name, consumer_group=f"{q.name}.{n}") for n in range(2))
     site.write("tasks.py", TASKS)
-    step = 'steps = [{ python = "tasks:waits_for_file" }]\nretry = { delay = "1h" }\n'
-    site.configure(copy("Q", q) + step)
+    config = copy("Q", q) + 'steps = [{ python = "tasks:waits_for_file" }]\nretry = { delay = "1h" }\n'
+    config += copy("ORDERED", ordered) + 'mode = "failover"\n'
+    site.configure(config)
     put(q, numbers(6))
     with released(site):
         site.drain(status=3)
-    # As if it had been killed before its last commits: the store has five rows and a retry that Kafka knows nothing of.
+    # As if it had been killed before its last commits: the store has rows and a retry that Kafka knows nothing of.
     set_offset(q, 1)
+    set_offset(ordered, 2)
     put(q, numbers(4, 6))
 
-    site.write("mended", "")
+    site.write("mended", "")  # so the record that waits for its retry passes when it is read again
+    site.configure(config + table("ADDED", added) + '[rules.added]\nfrom = "ADDED"\nto = "ORDERED_ROWS"\n')
     site.drain(status=3)
     site.cli("retries", "now", "--all")
     site.drain()
     assert sorted(rows(site, "Q_ROWS")) == numbers(10)
-
-    set_offset(q, 0)
-    site.drain()
-    assert sorted(rows(site, "Q_ROWS")) == sorted(numbers(10) * 2)
+    assert sorted(rows(site, "ORDERED_ROWS")) == sorted(numbers(10) * 2)  # once from each rule

@@ -63,15 +63,18 @@ def code(error: KafkaException) -> int:
     return int(error.args[0].code())
 
 
-def start_thread(name: str, work: Callable[[], None], fail: Callable[[str], None]) -> threading.Thread:
-    """Runs `work` on a thread. If it raises, `fail` gets the reason, so that the rule reconnects."""
+def start_thread(
+    name: str, work: Callable[[], None], fail: Callable[[str], None], finish: Callable[[], None]
+) -> threading.Thread:
+    """Runs `work` and then `finish` on a thread. If `work` raises, `fail` gets the reason first, so rules reconnect."""
 
     def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            fail(redact(f"internal error in thread {name}: {type(error).__name__}: {error}"))
-            log.exception("internal error", thread=name)
+        for step in (work, finish):
+            try:
+                step()
+            except BaseException as error:
+                fail(redact(f"internal error in thread {name}: {type(error).__name__}: {error}"))
+                log.exception("internal error", thread=name)
 
     thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()

@@ -18,9 +18,9 @@ from bridge.transports.shared import Shared
 
 PATIENCE = 9.0  # seconds of silence that make an outage
 PING = 2.0  # seconds between signs of life, and the wait for each
-_NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.LEADER_NOT_AVAILABLE)
+NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.LEADER_NOT_AVAILABLE)
 _HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS)
-_SETTINGS_TIMEOUT = 5.0
+_SETTINGS_TIMEOUT = 3.0
 _FIRST, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
@@ -53,7 +53,11 @@ class Cluster:
         except BaseException:
             self._destroy()
             raise
-        start_thread("kafka-watch", lambda: self._watch(queue.name), self._fail)
+        start_thread("kafka-watch", lambda: self._watch(queue.name), self._fail, self._finish)
+
+    def _finish(self) -> None:
+        self._closing.wait()  # after a fault, its users need the client until they have seen that
+        self._destroy()
 
     def _fail(self, reason: str) -> None:
         self.fault = self.fault or reason
@@ -98,7 +102,6 @@ class Cluster:
                 self._admin.poll(0)
                 if self._all_down or time.monotonic() - heard > PATIENCE:
                     self.fault = self.fault or self._diagnose()
-        self._destroy()
 
     def _diagnose(self) -> str:
         if self._cause is None and self._all_down:
@@ -128,7 +131,7 @@ class Cluster:
         try:
             found = _result(asked)
         except KafkaException as error:
-            if code(error) in _NO_TOPIC:
+            if code(error) in NO_TOPIC:
                 return None
             raise
         has_id = found.topic_id.get_most_significant_bits() or found.topic_id.get_least_significant_bits()
@@ -136,12 +139,21 @@ class Cluster:
             str(found.topic_id) if has_id else "",
             sorted(partition.id for partition in found.partitions),
             max((len(partition.replicas) for partition in found.partitions), default=0),
-            found.authorized_operations and {operation.name for operation in found.authorized_operations},
+            {operation.name for operation in found.authorized_operations} if found.authorized_operations else None,
         )
 
+    def brokers(self, topic: str) -> list[int]:
+        """Their ids. Any topic will do: it only keeps the answer short."""
+        return sorted(self._admin.list_topics(topic, PATIENCE).brokers)
+
     def topic_settings(self, topic: str) -> dict[str, str]:
-        """Empty if the user may not see them, or the service does not tell. Writing works without them."""
-        resource = ConfigResource(ResourceType.TOPIC, topic)
+        return self._settings(ConfigResource(ResourceType.TOPIC, topic))
+
+    def broker_settings(self, topic: str) -> dict[str, str]:
+        return self._settings(ConfigResource(ResourceType.BROKER, str(self.brokers(topic)[0])))
+
+    def _settings(self, resource: ConfigResource) -> dict[str, str]:
+        """Empty if the user may not see them, or the service does not tell. No rule depends on them."""
         try:
             entries = _result(self._admin.describe_configs([resource], request_timeout=_SETTINGS_TIMEOUT))
         except KafkaException:
@@ -196,7 +208,7 @@ class Cluster:
 
 
 def _partitions(topic: Any) -> list[int]:
-    if topic.error and topic.error.code() not in _NO_TOPIC:
+    if topic.error and topic.error.code() not in NO_TOPIC:
         raise KafkaException(topic.error)
     return sorted(topic.partitions)
 

@@ -137,6 +137,8 @@ class _Writer:
         if not self._deadlines:
             return
         with self._lock:
+            if self.fault() and not self._confirmed:
+                return self._send()  # which gives up what is in flight
             self._finish([self._confirmed.popleft() for _ in range(len(self._confirmed))], Done.DELIVERED)
             while self._failed:
                 self._judge(*self._failed.popleft())
@@ -187,8 +189,8 @@ class _Writer:
             key, headers = encode(message)
             # By position: keywords would double the cost of the call.
             producer.produce(self._topic, message.body, key, -1, partial(self._on_report, delivery), None, 0, headers)
-        except ValueError as error:
-            self._finish([delivery], Reject(f"{self._queue.key}: {error}"))
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            self._finish([delivery], Reject(f"{self._queue.key}: the message cannot be a record: {error}"))
         except KafkaException as error:
             if code(error) == KafkaError.MSG_SIZE_TOO_LARGE:
                 limit = f"max_message_size, {self._queue.max_message_size:,} bytes"

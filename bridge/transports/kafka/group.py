@@ -11,7 +11,8 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from bridge.transports.kafka.client import build, code
 from bridge.transports.kafka.settings import KafkaQueue
 
-_SETTINGS = {"enable.auto.commit": False, "isolation.level": "read_uncommitted"}
+# A commit waits for the group's coordinator for as long as a session lasts.
+_SETTINGS = {"enable.auto.commit": False, "isolation.level": "read_uncommitted", "session.timeout.ms": 9000}
 _PASSING = (KafkaError._TIMED_OUT, KafkaError._WAIT_COORD, KafkaError.NOT_COORDINATOR)
 
 

@@ -43,6 +43,7 @@ class Locator:
     def __init__(self, queue: KafkaQueue, context: SourceContext | None) -> None:
         self.queue = queue
         self.context = context
+        self.left_unread = "", 0  # a topic id, and how much of that topic was unread when the source last closed
         self._saved: dict[Reader, Saved] = {}
         self._past: Past | None = None
 
@@ -114,12 +115,23 @@ class Locator:
         if topic is None:  # all that the topic will ever hold is new
             self._begin_in_store(reader, {0: Position(0)})
             return
+        self._tell_of_unread(reader)
         located = self.locate(cluster, topic)
         new = {n: at.position for n, at in located.items() if not (at.stored or at.committed or at.is_foreign)}
+        if len(new) == len(located) and self._past and self._past.in_cluster:
+            log.info("the topic is new, so it is read from its beginning", queue=self.queue.label)
         if new or not any(at.stored for at in located.values()):
             saved = self._begin_in_store(reader, new)
         if new:
             cluster.commit(self.queue, [marked(reader, n, saved.get(n, position)) for n, position in new.items()])
+
+    def _tell_of_unread(self, reader: Reader) -> None:
+        (topic_id, count), self.left_unread = self.left_unread, ("", 0)
+        if count and topic_id != reader.topic_id and (context := self.context):
+            log.error("the topic was deleted before all its records were read", queue=self.queue.label, records=count)
+            with suppress(BridgeError, TimeoutError):  # with the store down, the log has to do
+                asked = in_background(lambda: positions.note_deleted(context.store, reader, context.rule, count))
+                asked.result(STORE_TIMEOUT)
 
     def require_id(self, topic: Topic | None) -> None:
         if topic and not topic.id and self.queue.require_topic_id:
@@ -142,6 +154,8 @@ class Locator:
         """Where the member that has been assigned this partition starts."""
         position, stored = at.position, at.stored
         fields = {"queue": self.queue.label, "partition": partition, "offset": position.offset}
+        if at.committed and stored and at.committed.store not in ("", stored.store):
+            log.warning("an instance with another store has read in this group, and so took its records", **fields)
         if at.is_restored:
             log.warning("the store has been restored, so reading goes back to its position", **fields)
         elif at.is_foreign and stored:

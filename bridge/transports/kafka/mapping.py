@@ -12,8 +12,8 @@ from bridge import values
 from bridge.contracts import Delivery, Reject
 from bridge.message import Message, Origin, from_millis
 from bridge.transports.envelope import META, is_reserved, seal, unseal
-
-Headers = list[tuple[str, Any]]
+from bridge.transports.kafka import declared
+from bridge.transports.kafka.declared import Headers
 
 LAYOUT = "kafka.headers"  # in `extras` when a header name repeats: every name, in the record's order
 TIMESTAMP = "bridge_timestamp"
@@ -34,7 +34,16 @@ def encode(message: Message) -> tuple[bytes | None, Headers]:
     hidden: dict[str, Any] = {}
     fields: list[str] = []
     parameters = message.parameters
-    if message.extras:
+    stated: Headers = []
+    is_declared = not declared.NAMES.isdisjoint(parameters)
+    if is_declared or message.content_type or message.content_encoding:
+        stated, untrue = declared.headers_for(message)
+        if untrue:
+            hidden = {name: parameters[name] for name in untrue}
+            parameters = {name: value for name, value in parameters.items() if name not in hidden}
+        if (is_declared and message.content_type is None) or (stated and message.origin is None):
+            fields.append("content_type")  # so that no parameter fills it, and so that there is an envelope
+    if message.extras or is_declared:
         fields.append("extras")
         headers, parameters = _repeat(parameters, message.extras.get(LAYOUT))
     for name, value in parameters.items():
@@ -68,7 +77,7 @@ def encode(message: Message) -> tuple[bytes | None, Headers]:
     if message.timestamp is not None:
         # Retention goes by the record's own time, so an old one there could have the record deleted at once.
         headers.append((TIMESTAMP, msgspec.to_builtins(message.timestamp)))
-    if message.content_encoding is not None:
+    if message.content_encoding is not None or is_declared:
         fields.append("content_encoding")
     if message.priority is not None:
         fields.append("priority")
@@ -86,7 +95,7 @@ def encode(message: Message) -> tuple[bytes | None, Headers]:
         except UnicodeEncodeError:
             key = _binary_key(group, fields)
     headers += seal(message, fields, kinds, hidden).items()
-    return key, headers
+    return key, headers + stated if stated else headers
 
 
 @lru_cache(4096)
@@ -148,6 +157,9 @@ def decode(record: Record, label: str, cluster: str, handle: Any = None) -> Deli
     except (SystemError, UnicodeDecodeError):
         headers, error = None, Reject(f"the headers of record {position} cannot be read: a name is not UTF-8")
     if headers:
+        stated = None
+        if headers[-1][0] in declared.NAMES:
+            headers, stated = declared.split(headers)
         parameters = message.parameters
         for name, value in headers:
             if value is None:
@@ -162,8 +174,12 @@ def decode(record: Record, label: str, cluster: str, handle: Any = None) -> Deli
             _gather(message, headers)
         if not _SHOWN_NAMES.isdisjoint(parameters):
             _restore(message)
+        if not declared.NAMES.isdisjoint(parameters):
+            declared.fill(message)
         if META in parameters:
             message = unseal(message)
+        if stated:
+            declared.overrule(message, stated)
     if message.origin is None:
         message.origin = Origin(label, position, topic)
         if message.timestamp is None:

@@ -75,7 +75,7 @@ class Member:
             # Under one name, a standby takes the place of a dead member at once and shuts out a frozen one.
             settings["group.instance.id"] = f"queue-bridge.{queue.name}"[:249]
         self._consumer = build(Consumer, queue, settings)
-        self._thread = start_thread("kafka-consume", self._run, self._fail)
+        self._thread = start_thread("kafka-consume", self._run, self._fail, self._finish)
 
     def take(self, count: int, size: int) -> list[Delivery]:
         deliveries: list[Delivery] = []
@@ -128,15 +128,17 @@ class Member:
                 self._check_id(_ID_WHEN_IDLE)
                 self._come_back_in_range()
                 self._fetch()
-            self.fault = self.fault or self._cluster.fault
         except (KafkaException, BridgeError) as error:
             self._fail(error)
-        finally:
-            if not self._leaving:
-                self._fail("the consumer's thread met an internal error")
-            with self._changed:
-                self._changed.wait_for(lambda: self._leaving)  # acknowledgements may still come
+        if self._cluster.fault:
+            self._fail(self._cluster.fault)
+
+    def _finish(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._leaving)  # acknowledgements may still come
+        try:
             self._keeper.flush(self._consumer)
+        finally:
             with suppress(KafkaException):
                 self._consumer.close()
 
@@ -147,7 +149,9 @@ class Member:
         cause = explain(error) if isinstance(error, KafkaException) else str(error)
         if isinstance(error, KafkaException) and (code(error) == KafkaError.FENCED_INSTANCE_ID or "fenced" in cause):
             cause = "another exclusive consumer has taken over"
-        self.fault = self.fault or f"topic {self._queue.name}, group {self._queue.group}: {cause}"
+        self.fault = (
+            self.fault or self._cluster.fault or f"topic {self._queue.name}, group {self._queue.group}: {cause}"
+        )
         self._wake()
 
     def _subscribe(self) -> None:

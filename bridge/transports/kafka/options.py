@@ -16,6 +16,9 @@ _REASONS = {
     "every record needs its own confirmation": "delivery.report.only.error",
     "only what is secured may be committed": "enable.auto.commit auto.commit.enable enable.auto.offset.store"
     " offset.store.method",
+    "no broker would get the records": "test.mock.num.brokers",
+    "the old protocol has neither headers nor topic ids": "api.version.request broker.version.fallback",
+    "a topic that is deleted and made again must be noticed": "fetch.error.backoff.ms",
     "the end of a partition must be noticed": "enable.partition.eof",
     "aborted and corrupt records must not be copied": "isolation.level check.crcs",
     "the server's certificate is always verified": "enable.ssl.certificate.verification"

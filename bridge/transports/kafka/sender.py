@@ -7,7 +7,7 @@ from typing import Any
 
 from confluent_kafka import KafkaException, Producer
 
-from bridge.transports.kafka.client import build, explain
+from bridge.transports.kafka.client import build, explain, start_thread
 from bridge.transports.kafka.cluster import identity
 from bridge.transports.kafka.settings import KafkaQueue
 from bridge.transports.shared import Shared
@@ -28,8 +28,8 @@ class Sender:
         self.retired = False  # it holds abandoned records, so it gets no new users and ends with its last
         self.listeners: set[Callable[[], None]] = set()
         self.producer = build(lambda chosen: Producer({**chosen, **settings}), queue, _WRITING)
-        self._closing = False
-        threading.Thread(target=self._run, name="kafka-produce", daemon=True).start()
+        self._closing = threading.Event()
+        start_thread("kafka-produce", self._run, self._fail, self._finish)
 
     def is_broken(self) -> bool:
         return self.retired or self.fault is not None
@@ -37,14 +37,23 @@ class Sender:
     def close(self) -> None:
         with suppress(KafkaException):
             self.producer.purge(blocking=False)
-        self._closing = True
+        self._closing.set()
 
     def _run(self) -> None:
-        while not self._closing:
+        while not self._closing.is_set():
             try:
                 self.producer.poll(0.2)
             except KafkaException as error:
                 self.fault = f"the producer failed: {explain(error)}"
+            for listener in tuple(self.listeners):
+                listener()
+
+    def _fail(self, reason: str) -> None:
+        self.fault = self.fault or reason
+
+    def _finish(self) -> None:
+        """After a fault of this thread, each destination must still answer for what it has in flight."""
+        while not self._closing.wait(0.2):
             for listener in tuple(self.listeners):
                 listener()
         with suppress(KafkaException):

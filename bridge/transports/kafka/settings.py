@@ -19,6 +19,13 @@ PORT = 9092
 Mechanism = Annotated[
     Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"], BeforeValidator(lambda name: str(name).upper())
 ]
+TlsOrFalse = Annotated[
+    Tls | None,
+    BeforeValidator(
+        lambda table: None if table is False else {} if table is True else table,
+        json_schema_input_type=Tls | bool | None,
+    ),
+]
 
 
 class Sasl(Settings):
@@ -40,7 +47,9 @@ class KafkaQueue(Queue):
     require_topic_id: bool = Field(
         True, description="Refuse to read from a cluster without topic ids, where a recreated topic would go unnoticed"
     )
-    tls: Tls | None = Field(None, description="Turns TLS on; an empty table trusts the system's CAs")
+    tls: TlsOrFalse = Field(
+        None, description="Turns TLS on; an empty table trusts the system's CAs. SASL PLAIN needs it, or else false"
+    )
     sasl: Sasl | None = Field(None, description="Log in with SASL")
     max_message_size: Size = Field(
         MAX_BODY,
@@ -93,6 +102,16 @@ class KafkaQueue(Queue):
 
         return probe(self.locator())
 
+    def check_source(self, context: SourceContext) -> list[str]:
+        from bridge.transports.kafka.checks import check_source
+
+        return check_source(self.read_by(context).locator())
+
+    def check_destination(self) -> list[str]:
+        from bridge.transports.kafka.checks import check_destination
+
+        return check_destination(self)
+
     def faults(self, role: Literal["source", "destination"]) -> list[str]:
         faults = []
         if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", self.name) or self.name in (".", ".."):
@@ -102,6 +121,7 @@ class KafkaQueue(Queue):
                 self._servers()
             except ConfigError as error:
                 faults += error.faults
+        faults += self._exposures()
         if self.options:
             from bridge.transports.kafka.client import option_faults
 
@@ -115,6 +135,8 @@ class KafkaQueue(Queue):
 
     def properties(self) -> dict[str, str]:
         """What librdkafka needs to reach the cluster, then the user's options. Raises ConfigError."""
+        if exposures := self._exposures():
+            raise ConfigError(*exposures)
         protocol = ("sasl_" if self.sasl else "") + ("ssl" if self.tls else "plaintext")
         properties = {"bootstrap.servers": self._servers(), "security.protocol": protocol}
         if tls := self.tls:
@@ -132,6 +154,11 @@ class KafkaQueue(Queue):
                 raise ConfigError(f"{self.key}.sasl: give username and password, here or in the url")
             properties |= {"sasl.mechanism": sasl.mechanism, "sasl.username": user, "sasl.password": password}
         return properties | {name: v if isinstance(v, str) else v.reveal() for name, v in self.options.items()}
+
+    def _exposures(self) -> list[str]:
+        if self.sasl and self.sasl.mechanism == "PLAIN" and "tls" not in self.model_fields_set:
+            return [f"{self.key}.sasl: PLAIN would send the password in clear; add tls = {{}}, or else tls = false"]
+        return []
 
     def _servers(self) -> str:
         address = self.url.address()

@@ -1,8 +1,9 @@
 """Reads a topic through its consumer group."""
 
+import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from confluent_kafka import KafkaException
 
@@ -10,6 +11,28 @@ from bridge.contracts import Delivery, Down, Source
 from bridge.transports.kafka.cluster import PING, as_down, connected
 from bridge.transports.kafka.locator import Located, Locator
 from bridge.transports.kafka.member import BLIND, Member
+from bridge.transports.kafka.settings import KafkaQueue
+
+_readers: dict[tuple[str, str, str], list[str]] = {}  # the open sources' rules, by cluster id, group and topic
+_readers_lock = threading.Lock()
+
+
+@contextmanager
+def _only_reader(cluster: str, queue: KafkaQueue, rule: str) -> Iterator[None]:
+    """The config cannot tell that two URLs name one cluster. Two rules in one group would each get half the records."""
+    with _readers_lock:
+        rules = _readers.setdefault((cluster, queue.group, queue.name), [])
+        if others := set(rules) - {rule}:
+            raise Down(
+                f"{queue.key}: rules {min(others)} and {rule} would compete for topic {queue.name}, since their URLs "
+                "name one cluster; give each a consumer_group of its own"
+            )
+        rules.append(rule)
+    try:
+        yield
+    finally:
+        with _readers_lock:
+            rules.remove(rule)
 
 
 class KafkaSource(Source):
@@ -23,11 +46,15 @@ class KafkaSource(Source):
         queue = self._queue
         with ExitStack() as held, as_down(queue):
             self._cluster = cluster = held.enter_context(connected(queue))
+            if context := self._locator.context:
+                held.enter_context(_only_reader(cluster.id, queue, context.rule))
             topic = cluster.topic(queue.name)
             self._locator.begin(cluster, topic)
             self._member = Member(self._locator, cluster, topic, self._exclusive, wake)
             held.callback(self._member.leave)
+            held.callback(self._count_unread)
             self._seen = time.monotonic()
+            self._ends: dict[int, int] = {}
             self._held = held.pop_all()
 
     def take(self, count: int, size: int) -> list[Delivery]:
@@ -42,6 +69,12 @@ class KafkaSource(Source):
 
     def close(self) -> None:
         self._held.close()
+
+    def _count_unread(self) -> None:
+        """If the topic has been deleted, nothing else can tell afterwards how much of it was lost."""
+        if (topic := self._member.topic) and (partitions := self._member.partitions()):
+            unread = [max(self._ends.get(n, 0), held.taken) - held.position().offset for n, held in partitions.items()]
+            self._locator.left_unread = topic.id, sum(max(0, count) for count in unread)
 
     def drained(self) -> bool:
         """Deleted records count as work left until their alert is in the store."""
@@ -71,5 +104,5 @@ class KafkaSource(Source):
         if topic:  # a partition that is not assigned yet may be due to go back to the store's position
             ask_store = exactly and len(own) < len(topic.partitions)
             located = self._locator.locate(self._cluster, topic, timeout, ask_store=ask_store)
-        self._seen = time.monotonic()
+        self._seen, self._ends = time.monotonic(), {number: at.log.end for number, at in located.items()}
         return [at._replace(position=own.get(number, at.position)) for number, at in located.items()]
