@@ -1,9 +1,17 @@
 """A SQL lookup gives values as the database has them, also through a connection pooler."""
 
+from contextlib import closing
+
 import pytest
 
 from bridge import Message, Unavailable
-from tests.steps.building import through
+from bridge.contracts import Done
+from bridge.secrets import Url
+from bridge.store.postgres import connect
+from tests.brokers.postgres import PgBouncer
+from tests.steps.building import steps, through
+from tests.store.tools import running
+from tests.support import hand_over
 
 
 def record(url, columns):
@@ -24,3 +32,20 @@ def test_no_value_is_rounded(postgres):
 def test_two_columns_of_one_name_are_not_merged(postgres):
     with pytest.raises(Unavailable, match="two columns are named id"):
         record(postgres.database(), "1 AS id, 2 AS id")
+
+
+def test_lookups_through_pgbouncer_leave_its_sessions_as_they_were(postgres):
+    with running(PgBouncer(postgres)) as pooler:
+        url = pooler.via(postgres.database())
+        table = {"lookup": url, "query": "SELECT :n + 1 AS n", "values": {"n": "body"}, "into": "body"}
+        (step,) = steps(table)
+        messages = [Message(str(number)) for number in range(60)]
+        assert hand_over(step.stage(4), messages) == [Done.DELIVERED] * 60
+        assert through(Message("41"), table).json() == {"n": 42}
+        state = """
+            SELECT current_setting('statement_timeout'), current_setting('intervalstyle'),
+                   current_setting('transaction_read_only'), (SELECT count(*) FROM pg_prepared_statements)
+        """
+        for _ in range(pooler.pool_size):
+            with closing(connect(Url(url), 20)) as other:
+                assert other.execute(state).fetchone() == ("0", "postgres", "off", 0)
