@@ -161,8 +161,8 @@ class Lease:
 
     def _register(self) -> str:
         token = uuid.uuid4().hex[:12]
-        self._taken.add(token)
         with self.database.write(reserved=True) as connection:
+            self._taken.add(token)
             [self._seen_at] = connection.scalars(self._registration(token).returning(i.c.seen_at)).all()
             self._tables = self.database.tables
         return token

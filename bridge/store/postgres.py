@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -31,11 +32,12 @@ _SETTINGS = {
     "default_transaction_isolation": "read committed",
     "default_toast_compression": "lz4",  # pglz holds large bodies to 60 MB/s
 }
-_SERVER = """
+_SERVER = f"""
+SET LOCAL statement_timeout = 0;
 SELECT pg_backend_pid(), current_setting('transaction_read_only') = 'on', current_setting('synchronous_commit'),
        current_setting('max_prepared_transactions') <> '0',
        ARRAY(SELECT name FROM pg_settings
-             WHERE name = ANY (%s) AND (name <> 'default_toast_compression' OR 'lz4' = ANY (enumvals)))
+             WHERE name IN {tuple(_SETTINGS)} AND (name <> 'default_toast_compression' OR 'lz4' = ANY (enumvals)))
 """
 # pg_dump restores keys after all rows and sequences, and that of bridge_version is among the last.
 _TABLES = """
@@ -137,15 +139,14 @@ def connect(url: Url, patience: float | None, **options: Any) -> Connection:
 
 def connect_to_store(url: Url, patience: float, session: str) -> Connection:
     """To a server that takes writes, with the settings that our statements need."""
-    options = {"autocommit": True, "target_session_attrs": "read-write"}
-    connection = connect(url, patience, client_encoding="utf8", **options)
+    connection = _connect_writable(url, patience, "utf8")
     try:
         if connection.info.server_version < OLDEST * 10_000:
             found = connection.info.parameter_status("server_version")
             raise ConfigError(f"{url.key}: PostgreSQL {OLDEST} or later is needed, and this server is {found}")
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
-            connection = connect(url, patience, client_encoding=encoding, **options)
+            connection = _connect_writable(url, patience, encoding)
             try:
                 charset.adapt(connection)
             except psycopg.NotSupportedError:
@@ -157,9 +158,20 @@ def connect_to_store(url: Url, patience: float, session: str) -> Connection:
     return connection
 
 
+def _connect_writable(url: Url, patience: float, encoding: str | None) -> Connection:
+    attempt = partial(connect, url, patience, autocommit=True, client_encoding=encoding)
+    try:
+        return attempt(target_session_attrs="read-write")
+    except psycopg.OperationalError as error:
+        if "session is read-only" not in str(error):
+            raise
+    # PgBouncer repeats what the first server that it met said of itself, also after a failover. `_set_up` asks anew.
+    return attempt(target_session_attrs="any")
+
+
 def _set_up(connection: Connection, session: str, *, is_utf8: bool) -> None:
-    [(pid, is_read_only, commit, is_two_phase, known)] = connection.execute(_SERVER, [list(_SETTINGS)]).fetchall()
-    if is_read_only:  # libpq has asked too, but a pooler answers it from memory
+    [(pid, is_read_only, commit, is_two_phase, known)] = connection.run(_SERVER).set_result(-1).fetchall()
+    if is_read_only:
         raise psycopg.OperationalError("the session is read-only")
     settings = {name: _SETTINGS[name] for name in known} | {"synchronous_commit": "on" if commit == "off" else commit}
     # Given at the login, PgBouncer would leave this name to other clients, and `Lease` ends sessions by their name.

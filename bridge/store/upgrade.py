@@ -61,6 +61,8 @@ def apply(connection: sa.Connection, url: Url, *, store: bool) -> list[str]:
     found, dialect = look(connection, url), connection.dialect.name
     if found.version and found.version != VERSION:
         _refuse_while_in_use(connection, url)
+        if dialect == "postgresql":  # while we wait for a long transaction, every producer waits behind us
+            connection.exec_driver_sql("SET LOCAL lock_timeout = '3s'")
     # A queue's database may be another config's store, so whatever it has is upgraded.
     statements = migrations.statements(dialect, found.version, store=found.has_store)
     if store and not found.has_store:

@@ -67,7 +67,7 @@ class Postgres(Broker):
 
     def _prepare(self):
         if self.version:
-            self.home = self._reachable(conda("postgresql", self.version))
+            self.home = conda("postgresql", self.version)
         account = _account()
         (self.folder / "password").write_text(self.password)
         if account:
@@ -80,10 +80,6 @@ class Postgres(Broker):
             raise Missing(
                 f"the user nobody cannot run {self.home}: install Debian's postgresql or move XDG_CACHE_HOME"
             ) from None
-
-    def _reachable(self, home):
-        """The cache may be in root's home, which the user nobody cannot enter."""
-        return shutil.copytree(home, self.folder / "home", symlinks=True) if _account() else home
 
     def _launch(self):
         options = ["-h", self.host, "-p", self.port, "-k", "", "-c", "max_connections=300"]

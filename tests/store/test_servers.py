@@ -3,7 +3,7 @@
 import os
 import random
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
@@ -103,10 +103,21 @@ def test_an_address_that_moves_to_a_standby_and_back_recovers(site, primary):
             instance.logged("read-only")
             with closing(connect(Url(url), 20)) as lookup:
                 assert lookup.execute("SELECT pg_is_in_recovery()").fetchone() == (True,)
-            address.target = primary.port  # connections to the standby stay open
-            insert(direct, 1)
-            until_seen(site, [1])
+            with running(PgBouncer(address)) as pooler, closing(Database(Url(pooler.via(url)))) as pooled:
+                with pytest.raises(Down, match="read-only"):
+                    pooled.prepare()
+                address.target = primary.port  # connections to the standby stay open
+                insert(direct, 1)
+                until_seen(site, [1])
+                address.cut()
+                site.until("work", state="idle")
+                assert eventually(lambda: is_writable(pooled))
         instance.kill()
+
+
+def is_writable(database):
+    with suppress(Down):
+        return database.prepare()
 
 
 def test_a_pooled_connection_that_has_become_read_only_is_dropped(postgres):
@@ -193,12 +204,13 @@ def test_a_huge_row_under_short_timeouts_holds_up_no_other(postgres_site):
     site, url = postgres_site, postgres_site.store_url
     site.configure(COPY)
     site.post("A", [Message(random.Random(1).randbytes(90 * 2**20)), *numbered(20)])
-    for name in "statement_timeout", "lock_timeout", "idle_in_transaction_session_timeout":
-        sql(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET {name} = '250ms'")
+    limits = sql(url, "SELECT name FROM pg_settings WHERE name ~ '^(statement|lock|transaction)_timeout$'")
+    sql(url, "; ".join(f"ALTER DATABASE {url.rpartition('/')[2]} SET {name} = '250ms'" for (name,) in limits))
     assert "outage" not in site.drain().stderr
     with closing(Database(Url(url))) as database, database.connect() as connection:
         connection.exec_driver_sql("SELECT pg_sleep(0.3)")  # a quick machine could move the row within the limit
-    arrived = sql(url, "SELECT queue, count(*), max(length(body)) FROM bridge_messages GROUP BY 1")
+    unlimited = url + "?options=" + "%20".join(f"--{name}%3D0" for (name,) in limits)
+    arrived = sql(unlimited, "SELECT queue, count(*), max(length(body)) FROM bridge_messages GROUP BY 1")
     assert arrived == [("B", 21, 90 * 2**20)]
 
 

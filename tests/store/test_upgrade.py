@@ -196,6 +196,20 @@ def test_a_database_gets_only_the_tables_of_its_role(site, request, kind):
     assert [message.body for message in site.peek("B")] == [b"order"]
 
 
+def test_a_queues_database_that_cannot_be_used_stops_only_its_rules(site):
+    shop = f"sqlite:///{site.folder}/shop.db"
+    outside = f'[queues.IN]\nurl = "{shop}"\n[queues.OUT]\nurl = "{shop}"\n[queues.C]\n'
+    site.configure(COPY + outside + '[rules.read]\nfrom = "IN"\nto = "B"\n[rules.write]\nfrom = "C"\nto = "OUT"')
+    invoke(site, "schema", "upgrade")
+    sql(shop, "UPDATE bridge_version SET version_num = '9999'")
+    for queue in "AC":
+        site.post(queue, [Message()])
+    site.start()
+    site.until("copy", delivered=1)
+    for rule in "read", "write":
+        assert "upgrade queue-bridge" in site.until(rule, state="outage", dead=0)["reason"]
+
+
 def test_threads_set_up_different_databases_at_once(tmp_path):
     def set_up(number):
         with closing(Database(Url(f"sqlite:///{tmp_path}/{number}.db"))) as database:

@@ -12,18 +12,21 @@ from tests.production.tools import ROOT
 from tests.store.tools import COPY, running
 
 pytestmark = pytest.mark.versions
-NEWEST_SQLITE = "libsqlite", "3.54.1"
+NEWEST_SQLITE = "3.54.1"
 SUITE = ["tests/store", "tests/production/test_store.py", "tests/engine/test_database_queue.py", "tests/test_api.py"]
+SUITE += ["tests/engine/test_order.py"]
 
 
-def with_sqlite(package, version):
+def with_sqlite(version):
     """The newest comes second, only so that Python finds `sqlite3_deserialize`, which we never call."""
-    homes = conda(package, version), conda(*NEWEST_SQLITE)
-    return {"LD_PRELOAD": " ".join(str(home / "lib/libsqlite3.so.0") for home in homes)}
+    homes = conda("sqlite", version), conda("sqlite", NEWEST_SQLITE)
+    preload = " ".join(str(home / "lib/libsqlite3.so.0") for home in homes)
+    shells = conda("sqlite", version) / "bin"  # the shell refuses a library of another version
+    return {"LD_PRELOAD": preload, "PATH": f"{shells}:{os.environ['PATH']}"}
 
 
 def run_suite(env, selection):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", *SUITE, "-k", selection]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *SUITE, "-k", selection]
     done = subprocess.run(command, env=os.environ | env, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and " skipped" not in done.stdout, done.stdout[-8000:]
 
@@ -33,9 +36,9 @@ def test_postgres(version):
     run_suite({"TEST_POSTGRES_VERSION": version}, "postgresql or test_servers or LATIN1 or UTF8 or right")
 
 
-@pytest.mark.parametrize(("package", "version"), [("sqlite", "3.35.5"), NEWEST_SQLITE])
-def test_sqlite(package, version):
-    env = with_sqlite(package, version)
+@pytest.mark.parametrize("version", ["3.35.5", NEWEST_SQLITE])
+def test_sqlite(version):
+    env = with_sqlite(version)
     command = [sys.executable, "-c", "import sqlite3; print(sqlite3.sqlite_version)"]
     assert subprocess.check_output(command, env=os.environ | env, text=True).strip() == version
     run_suite(env, "sqlite")
@@ -43,7 +46,7 @@ def test_sqlite(package, version):
 
 def test_sqlite_3_34_is_refused(site):
     site.configure(COPY)
-    site.env |= with_sqlite("sqlite", "3.34.0")
+    site.env |= with_sqlite("3.34.0")
     assert "SQLite 3.35 or later is needed, and this Python has 3.34.0" in site.cli("run", status=2).stderr
 
 
