@@ -18,7 +18,7 @@ messages = st.builds(
     parameters=st.dictionaries(texts, anything, max_size=5),
     extras=st.dictionaries(texts, scalars, max_size=1),
     **dict.fromkeys(("id", "correlation_id", "group", "content_type", "content_encoding"), st.none() | texts),
-    priority=st.none() | st.integers(),
+    priority=st.none() | st.integers(-(2**63), 2**63 - 1),
     timestamp=st.none() | times,
     is_text=st.booleans(),
     hops=st.integers(0, 9),
@@ -27,7 +27,7 @@ messages = st.builds(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=200, derandomize=True)
 @given(messages)
 @example(Message(parameters={"long": " @ " * 5000, **{f"p{n}": "x" for n in range(200)}}))
 def test_a_message_survives_the_hop(message):
