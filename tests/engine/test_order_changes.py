@@ -53,7 +53,7 @@ def test_every_change_of_mode_keeps_the_rows_behind_a_retry_in_order(each_site, 
     def configure(which):
         site.configure(
             "\n".join(
-                f"[queues.{rule}]\n{OUTBOX * ('outbox' in rule)}\n[rules.{rule}]\n"
+                f'[queues.{rule}]\n{OUTBOX * ("outbox" in rule)}\n[rules.{rule}]\n'
                 f'from = "{rule}"\ntask = {{ http = "{service.url}/{rule}" }}\nretry.delay = "1h"\n{MODES[modes[which]]}'
                 for rule, modes in changes.items()
             )
@@ -62,9 +62,7 @@ def test_every_change_of_mode_keeps_the_rows_behind_a_retry_in_order(each_site, 
     def post(numbers_for):
         with site.api() as bridge:
             for rule, (old, _) in changes.items():
-                bridge.post_many(
-                    rule, [m.replace(body=b"%d" % m.parameters["n"]) for m in orders(rule, numbers_for(old))]
-                )
+                bridge.post_many(rule, [m.replace(body=b"%d" % m.parameters["n"]) for m in orders(rule, numbers_for(old))])
 
     configure(0)
     post(lambda old: [0] if old == "shared" else range(4))
@@ -119,9 +117,7 @@ def test_a_row_with_a_due_time_holds_up_those_behind_it_wherever_it_is(each_site
         site.post(rule, [*orders(rule, range(3)), Message(b"", {"n": 9, "rule": rule, "customer": "x"}, group="x")])
     for url in (site.store_url, f"sqlite:///{site.folder}/app.db"):
         with plain_sql(url) as sql:
-            sql(
-                "UPDATE bridge_messages SET due_at = created_at + 3600000 WHERE parameters LIKE :first", first='%"n":0%'
-            )
+            sql("UPDATE bridge_messages SET due_at = created_at + 3600000 WHERE parameters LIKE :first", first='%"n":0%')
     site.start()
     assert site.until("failover", state="stalled", in_store=4)["reason"].startswith("in order behind a message")
     for rule in ("by_customer", "keyed"):
