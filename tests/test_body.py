@@ -68,6 +68,12 @@ def test_a_map_that_does_not_read_the_body_gives_one_to_a_message_without():
     assert through(Message(None, {"n": 1}), {"map": "parameters"}).json() == {"n": 1}
 
 
+def test_a_map_leaves_no_header_that_describes_the_old_body():
+    headers = {"contentType": '"text/json"', "content-encoding": "gzip", "Content-Type": "set/before"}
+    message = Message(gzip.compress(UTF8), headers, content_type="text/json", content_encoding="gzip")
+    assert through(message, {"map": "body"}).parameters == {"contentType": f'"{JSON}"', "Content-Type": "set/before"}
+
+
 def test_text_is_utf8_whichever_charset_its_producer_named():
     assert Message("é", content_type="text/xml; charset=ISO-8859-1").text() == "é"
 

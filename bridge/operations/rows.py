@@ -25,7 +25,6 @@ from bridge.store.browse import Selection, State
 from bridge.store.database import Database, NoStore
 from bridge.store.verdict import read_history
 from bridge.transports.database import SqlQueue
-from bridge.transports.database.deliveries import automatic_id
 from bridge.values import is_unicode
 
 # What `Stored.to_json` adds to a message's JSON form; `post --jsonl` passes over them.
@@ -59,12 +58,10 @@ class Stored:
         return to_json(self.message) | {name: getattr(self, name) for name in ROW_KEYS}
 
 
-def _stored(database: Database, row: Any) -> Stored:
+def _stored(row: Any) -> Stored:
     message = rows.decode(row)[0]
     # In the order of `browse.read`; taking them by name would cost more than all the rest.
     *_, id, queue, state, claim, created_at, due_at, attempts, rule, error, failed_at, detail, history, size = row
-    if message.id is None and message.origin is None:
-        message.id = automatic_id(database.id, id)
     attempts = attempts if type(attempts) is int else 0  # SQLite lets a producer put any type in any column
     message.attempt = attempts + (state != "dead")
     if state != "ready":
@@ -83,7 +80,7 @@ def _tries(history: str | None) -> list[dict[str, Any]]:
 
 def find(database: Database, selection: Selection, body_bytes: int | None = None) -> Iterator[Stored]:
     with suppress(NoStore):
-        yield from (_stored(database, row) for row in browse.find(database, selection, body_bytes))
+        yield from (_stored(row) for row in browse.find(database, selection, body_bytes))
 
 
 def page(database: Database, selection: Selection, size: int, body_bytes: int) -> tuple[list[Stored], int | None]:
@@ -92,7 +89,7 @@ def page(database: Database, selection: Selection, size: int, body_bytes: int) -
         ids, after = browse.page(database, selection, size)
     except NoStore:
         return [], None
-    return [_stored(database, row) for row in browse.read(database, ids, body_bytes, skim=True)], after
+    return [_stored(row) for row in browse.read(database, ids, body_bytes, skim=True)], after
 
 
 def one(database: Database, selection: Selection, body_bytes: int | None = None) -> Stored:
@@ -218,7 +215,7 @@ def replay(
             raise ConfigError("an edit needs exactly one dead letter, chosen by its id")
         selection = _pinned(context.store, selection)
         for row in browse.find(context.store, selection):
-            message = _stored(context.store, row).message
+            message = _stored(row).message
             changed = prepare(edit(message)).message.replace(failure=rows.decode(row)[0].failure)
         if changed is None:
             raise NotFound("someone else has just dealt with that dead letter")

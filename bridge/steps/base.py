@@ -9,6 +9,9 @@ from bridge.expressions import write_json
 from bridge.message import MAX_BODY, Message, validate
 from bridge.tasks.base import Action
 
+_JSON = "application/json"
+_DECLARING = {"content-type", "Content-Type", "contentType", "content-encoding", "Content-Encoding", "contentEncoding"}
+
 
 class Step(Action):
     """Never changes the message that it is given."""
@@ -35,7 +38,23 @@ def with_body(message: Message, content: Any) -> Message:
         raise Reject(f"the new body cannot be written as JSON: {error}") from None
     if len(body) > MAX_BODY:
         raise Reject(f"the new body has {len(body):,} bytes; the limit is {MAX_BODY >> 20} MiB")
-    return message.replace(body=body, content_type="application/json", content_encoding=None, is_text=True)
+    parameters = _redeclared(message) if message.content_type or message.content_encoding else message.parameters
+    return message.replace(body=body, parameters=parameters, content_type=_JSON, content_encoding=None, is_text=True)
+
+
+def _redeclared(message: Message) -> dict[str, Any]:
+    """The parameters, made true of a new JSON body.
+
+    Kafka's producers state the type and encoding in headers. Those stay parameters, and reach every destination.
+    """
+    parameters = dict(message.parameters)
+    for name in parameters.keys() & _DECLARING:
+        stated = str(parameters[name]).strip('"')  # Spring puts it in JSON quotes
+        if stated == message.content_encoding:
+            del parameters[name]
+        elif stated == message.content_type:
+            parameters[name] = str(parameters[name]).replace(stated, _JSON)
+    return parameters
 
 
 def with_parameters(message: Message, added: dict[str, Any]) -> Message:

@@ -55,10 +55,6 @@ def is_suspect(row: Any) -> bool:
     return bool(row[CRASHES]) and last_kind(row[HISTORY]) != "crashed"
 
 
-def automatic_id(database_id: str, row: int) -> str:
-    return f"{database_id[:8]}-{row}"
-
-
 def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) -> list[Delivery]:
     deliveries = []
     for row in claimed:
