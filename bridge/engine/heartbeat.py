@@ -1,6 +1,7 @@
 """Once a second: tells the store how the rules are doing, and learns of pauses and of who holds which rule."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from bridge.store import progress
 from bridge.store.lease import Lease
 from bridge.store.progress import Control, WorkerState
 
+TELL_AGAIN = 5.0  # seconds; a store that was restored, or failed over to a standby, may have lost what it was told
+
 
 class Heartbeat:
     def __init__(self, lease: Lease) -> None:
@@ -24,6 +27,7 @@ class Heartbeat:
         self._lock = threading.Lock()
         self._told: dict[str, WorkerState] = {}
         self._told_under: str | None = None
+        self._tell_again_at = 0.0
         self._first_seen: dict[str, int | None] = {}  # other holders' renewal times
         self._store_fault: str | None = None
 
@@ -106,8 +110,8 @@ class Heartbeat:
                 running.wake()
 
     def _publish(self, token: str, rules: Iterable[Running], *, forget: bool = False) -> None:
-        if token != self._told_under:
-            self._told, self._told_under = {}, token
+        if token != self._told_under or time.monotonic() > self._tell_again_at:
+            self._told, self._told_under, self._tell_again_at = {}, token, time.monotonic() + TELL_AGAIN
         states: dict[str, WorkerState | None] = {}
         amounts: Counter[tuple[str, str]] = Counter()
         unwritten = []

@@ -236,6 +236,17 @@ def test_a_reload_releases_a_database_and_follows_its_variable_to_another(site):
     assert leases("second.db") == 0
 
 
+def test_status_recovers_from_a_store_that_has_lost_its_last_writes(site):
+    write_task(site, "raise Unavailable('down')")
+    task_rule(site)
+    site.post("IN", numbered(1))
+    site.start()
+    site.until("work", state="outage")
+    with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
+        sql("UPDATE bridge_workers SET state = 'idle', reason = NULL")
+    site.until("work", state="outage")
+
+
 RULE = (
     '[queues.{key}]\nurl = "stomp://{host}"\nname = "{name}"\n[rules.{rule}]\nfrom = "{key}"\ntask.http = "http://{to}"'
 )
