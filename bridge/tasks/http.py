@@ -12,9 +12,9 @@ from bridge.settings import TEXT_SCHEMA, Tls, as_written, folder_of, key_of
 from bridge.tasks.base import Action, NamedValues, Task, Timeout
 from bridge.tasks.http_url import HttpUrl, with_references
 
-# No message is to blame for a refused login, for a service that has moved or is full, or for the wrong method or
+# No message is to blame for a refused login, for a service that is full, or for the wrong method or
 # protocol, so none should spend its attempts on them.
-_OUTAGES = {301, 307, 308, 401, 403, 405, 407, 421, 426, 429, 502, 503, 504, 505, 507, 511}
+_OUTAGES = {401, 403, 405, 407, 421, 426, 429, 502, 503, 504, 505, 507, 511}
 _PASSING = {408, 409, 423, 425}
 # Web frameworks answer with these when they have acted on a request, but also to send a stranger to a login page.
 SEE_ELSEWHERE = {302, 303}

@@ -47,9 +47,9 @@ def test_configured_headers(service):
 def test_statuses(service):
     service.answer = lambda request: request.reply(int(request.body), b"said so", Location="/elsewhere")
     meanings = {
-        Retry: [300, 408, 409, 500],
+        Retry: [301, 307, 408, 409, 500],
         Reject: [400, 404, 422],
-        Unavailable: [301, 307, 401, 403, 429, 502, 503, 504],
+        Unavailable: [401, 403, 429, 502, 503, 504],
     }
     for kind, statuses in meanings.items():
         for status in statuses:

@@ -179,7 +179,7 @@ def test_the_status_does_not_depend_on_how_the_bytes_arrive(raw, cuts):
 
 def test_redirects_and_statuses_that_no_message_has_caused(service):
     service.answer = lambda request: request.reply(int(request.path[1:]), Location="/elsewhere")
-    for status in (301, 307, 308, 405, 421, 426, 505, 507, 511):
+    for status in (405, 421, 426, 505, 507, 511):
         assert type(send(f"{service.url}/{status}")) is Unavailable
     for status in (302, 303):
         outcome = send(f"{service.url}/{status}")
