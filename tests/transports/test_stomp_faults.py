@@ -79,6 +79,26 @@ def test_a_lost_connection_puts_artemis_messages_at_risk_and_a_clean_stop_does_n
     assert numbers(secured) == list(range(20)) and all(delivery.at_risk for delivery in secured)
 
 
+def test_lost_connections_cost_a_slow_rule_no_message(artemis, name, site):
+    """The broker discards a message at its second failed delivery."""
+    admin = Admin(artemis)
+    admin.configure(name, maxDeliveryAttempts=2, deadLetterAddress="")
+    post(make_queue(artemis.url, name), numbered(30))
+    with Proxy(artemis.port) as proxy:
+        site.configure(copy_rule(url(artemis, proxy.port), name, 'rate_limit = "1/m"'))
+        instance = site.start()
+        site.until("copy", delivered=1)
+        for _ in range(3):
+            eventually(lambda: admin.ask(f"queue.{name}", "deliveringCount"))
+            acknowledged = admin.ask(f"queue.{name}", "messagesAcknowledged")
+            proxy.cut()
+            eventually(lambda: admin.ask(f"queue.{name}", "messagesAcknowledged") > acknowledged, 60)  # noqa: B023
+        assert instance.stop() == 0
+    site.configure(copy_rule(artemis.url, name))
+    site.drain()
+    assert sorted(message.parameters["n"] for message in site.peek("OUT")) == list(range(30))
+
+
 def test_a_drain_moves_what_waits_on_the_far_broker_of_a_network(activemq, name, site):
     """The link is slow, so the near broker is still empty well after the rule has subscribed."""
     with Proxy(activemq.openwire_port, delay=0.25) as link, FarActiveMQ(link.port) as far:
@@ -161,6 +181,14 @@ def test_an_ordered_line_waits_behind_a_held_message_until_it_is_removed(broker,
         assert bodies(consume(source)) == [b"7"] and source.held() == []
 
 
+def test_a_failover_rule_stalls_at_a_held_message_and_names_it(activemq, name, site):
+    ids = activemq.jms_send(name, [*(text(str(n)) for n in range(5)), STREAM, STREAM, text("7")])
+    site.configure(copy_rule(activemq.url, name, 'mode = "failover"'))
+    site.start()
+    assert ids[5] in site.until("copy", state="stalled", delivered=5)["reason"]
+    assert [message.text() for message in site.peek("OUT")] == list("01234")
+
+
 def test_an_ordered_source_keeps_the_order_of_what_larger_prefetches_gave_back(broker, name):  # noqa: F811
     target = make_queue(broker.url, name)
     post(target, numbered(1200))
@@ -195,7 +223,7 @@ def test_what_a_core_producer_compressed_is_inflated_within_a_limit(artemis, nam
         source.ack(taken)
         eventually(lambda: source.backlog() and source.held())  # The broker cannot convert the compressed text.
     assert bodies(good) == [small, large, b"last"]
-    assert all(not each.error and list(each.message.parameters) == ["_AMQ_DUPL_ID"] for each in good)
+    assert [(each.error, list(each.message.parameters)) for each in good] == [(None, ["_AMQ_DUPL_ID"])] * 3
     assert isinstance(bomb.error, Reject) and "limit of 100 MiB" in str(bomb.error) and bomb.size < 2**20
     assert isinstance(broken.error, Reject) and broken.message.body == b"no"
     # The duplicate id travels in the envelope, where the broker does not act on it.

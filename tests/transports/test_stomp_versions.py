@@ -3,10 +3,10 @@
 import pytest
 
 from bridge.message import Message
-from tests.brokers import NewerArtemis
+from tests.brokers import Artemis, NewerArtemis
 from tests.brokers.activemq import OlderActiveMQ
 from tests.brokers.artemis import OlderArtemis
-from tests.support import make_queue
+from tests.support import eventually, make_queue
 from tests.transports import test_artemis_routing as routing
 from tests.transports import test_stomp as core
 from tests.transports import test_stomp_faults as faults
@@ -68,3 +68,14 @@ def test_what_only_this_kind_of_broker_does(server, name, tmp_path, site):
     with_jms.test_what_stomp_cannot_show_stays_and_holds_up_nothing(server, f"{name}a")
     core.test_a_durable_subscription_keeps_messages_while_nobody_reads(server, f"{name}b")
     faults.test_a_classic_login_needs_no_temporary_queues(server, f"{name}c")
+
+
+def test_an_artemis_whose_disk_is_full_is_still_read(name):
+    with Artemis() as broker:
+        core.post(target := make_queue(broker.url, name), core.numbered(5))
+        broker.stop()
+        with (broker.folder / "etc/broker.properties").open("a") as settings:
+            settings.write("\nmaxDiskUsage=1\n")
+        broker.start()
+        eventually(lambda: "max-disk-usage" in broker.logs(), 60)
+        assert core.numbers(core.drain(target)) == list(range(5))

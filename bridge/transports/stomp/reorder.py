@@ -56,11 +56,14 @@ class Reordering:
         return True
 
     def _head(self, count: int) -> list[str]:
-        ids, size = [], 0
+        ids: list[str] = []
+        size = 0
         with contextlib.closing(classic.browse(self._connection, self._address, min(count, 8))) as frames:
             for frame in frames:
-                ids.append(frame[1].get("message-id", ""))
                 size += frame[3]
-                if len(ids) >= count or size > WINDOW_BYTES // 2:
+                if ids and size > WINDOW_BYTES // 2:  # They must all fit in the inbox.
+                    break
+                ids.append(frame[1].get("message-id", ""))
+                if len(ids) >= count:
                     break
         return ids

@@ -1,6 +1,5 @@
 """Reads a queue or a durable subscription."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 from bridge.contracts import Delivery, Source, Unavailable
@@ -16,6 +15,7 @@ from bridge.transports.stomp.settings import StompQueue
 from bridge.transports.stomp.subscription import Subscription, is_redelivered
 
 _BEHIND_OBJECT = "it shows no body, and an ObjectMessage in this subscription keeps the broker from telling more"
+_DISK_FULL = "AMQ229119"
 _LINE_WAITS = "the rule keeps order, so every message behind this one waits until it is removed"
 
 
@@ -56,10 +56,15 @@ class StompSource(Source):
 
     def _find_queue(self) -> None:
         """A broker whose disk is full answers no question, yet must be read. What it said last then still counts."""
-        with contextlib.suppress(Refused, Silent, ValueError), self._counters.connected() as connection:  # noqa: SIM117
-            with managing(connection) as management:
+        try:
+            with self._counters.connected() as connection, managing(connection) as management:
                 self._route = routing.resolve(management, self._settings, "source")
                 self._node = management.ask("broker", "nodeID")
+        except (Refused, Silent, ValueError):
+            pass
+        except Broken as error:
+            if _DISK_FULL not in str(error):
+                raise
         self._counters.queue = self._route.queue
         self._counters.close()
 
