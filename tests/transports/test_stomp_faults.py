@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bridge.contracts import WINDOW_BYTES, ConfigError, Down, Reject
+from bridge.contracts import WINDOW_BYTES, ConfigError, Delivery, Down, Reject
 from bridge.message import MAX_BODY, Message, Origin
 from bridge.transports.queue import SourceContext
-from bridge.transports.stomp import mapping
+from bridge.transports.stomp import compression, mapping
 from bridge.transports.stomp.versions import Server
-from tests.brokers import Proxy
+from tests.brokers import NewerArtemis, Proxy
 from tests.brokers.activemq import FarActiveMQ
 from tests.clients import ActiveMQClient, ArtemisClient, Plain
 from tests.released import released
@@ -83,11 +83,10 @@ def test_lost_connections_cost_a_slow_rule_no_message(artemis, name, site):
     """The broker discards a message at its second failed delivery."""
     admin = Admin(artemis)
     admin.configure(name, maxDeliveryAttempts=2, deadLetterAddress="")
-    post(make_queue(artemis.url, name), numbered(30))
+    post(make_queue(artemis.url, name), numbered(500))
     with Proxy(artemis.port) as proxy:
-        site.configure(copy_rule(url(artemis, proxy.port), name, 'rate_limit = "1/m"'))
+        site.configure(copy_rule(url(artemis, proxy.port), name, 'rate_limit = "4/s"'))
         instance = site.start()
-        site.until("copy", delivered=1)
         for _ in range(3):
             eventually(lambda: admin.ask(f"queue.{name}", "deliveringCount"))
             acknowledged = admin.ask(f"queue.{name}", "messagesAcknowledged")
@@ -96,7 +95,7 @@ def test_lost_connections_cost_a_slow_rule_no_message(artemis, name, site):
         assert instance.stop() == 0
     site.configure(copy_rule(artemis.url, name))
     site.drain()
-    assert sorted(message.parameters["n"] for message in site.peek("OUT")) == list(range(30))
+    assert sorted(message.parameters["n"] for message in site.peek("OUT")) == list(range(500))
 
 
 def test_a_drain_moves_what_waits_on_the_far_broker_of_a_network(activemq, name, site):
@@ -218,17 +217,26 @@ def test_what_a_core_producer_compressed_is_inflated_within_a_limit(artemis, nam
     artemis.core_send(tmp_path, sent, "?compressLargeMessage=true")
     marked = {"_AMQ_LARGE_COMPRESSED": "true"}
     ArtemisClient(artemis.url).send(name, [Plain(zlib.compress(bytes(MAX_BODY + 1)), marked), Plain(b"no", marked)])
+    expected = [small, large, small, b"last"] if isinstance(artemis, NewerArtemis) else [small, large, b"last"]
     with reading(source := make_queue(artemis.url, name).source()) as take:
-        *good, bomb, broken = taken = take(5)
+        *good, bomb, broken = taken = take(len(expected) + 2)
         source.ack(taken)
-        eventually(lambda: source.backlog() and source.held())  # The broker cannot convert the compressed text.
-    assert bodies(good) == [small, large, b"last"]
-    assert [(each.error, list(each.message.parameters)) for each in good] == [(None, ["_AMQ_DUPL_ID"])] * 3
+        if len(expected) < len(sent):  # This broker cannot convert the compressed text, and status must say so.
+            eventually(lambda: source.backlog() and source.held())
+    assert bodies(good) == expected
+    assert all((each.error, list(each.message.parameters)) == (None, ["_AMQ_DUPL_ID"]) for each in good)
     assert isinstance(bomb.error, Reject) and "limit of 100 MiB" in str(bomb.error) and bomb.size < 2**20
     assert isinstance(broken.error, Reject) and broken.message.body == b"no"
     # The duplicate id travels in the envelope, where the broker does not act on it.
-    post(target := make_queue(artemis.url, f"{name}.copy"), [good[2].message] * 2)
-    assert [each.message for each in drain(target)] == [good[2].message] * 2
+    post(target := make_queue(artemis.url, f"{name}.copy"), [good[-1].message] * 2)
+    assert [each.message for each in drain(target)] == [good[-1].message] * 2
+
+
+def test_a_body_that_the_broker_has_inflated_is_not_inflated_again():
+    for body in b"plain", zlib.compress(b"the user's own zlib data" * 9), zlib.compress(b""):
+        delivery = Delivery(Message(body, {compression.MARK: "true"}))
+        compression.inflate(delivery, str(len(body)))
+        assert (delivery.message, delivery.error) == (Message(body), None)
 
 
 def test_what_an_openwire_producer_compressed_arrives_whole(broker, jms, name):  # noqa: F811

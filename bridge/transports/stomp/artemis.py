@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from bridge.body import Encoding, UnreadableBody
-from bridge.contracts import Delivery, Reject
-from bridge.transports.stomp import mapping
+from bridge.transports.stomp import compression, mapping
 from bridge.transports.stomp.classic import Verdict
 from bridge.transports.stomp.connection import Connection, Link, Refused, Silent
 from bridge.transports.stomp.frames import Broken, Frame
@@ -19,7 +17,6 @@ from bridge.transports.stomp.management import managing
 from bridge.transports.stomp.routing import Route
 from bridge.transports.stomp.settings import StompQueue
 
-COMPRESSED = "_AMQ_LARGE_COMPRESSED"
 UNSEEN = "Artemis cannot convert it for STOMP and never showed it; it may be a JMS StreamMessage or a compressed text"
 UNVERIFIED = (
     "Artemis does not tell whether a text from JMS is a garbled StreamMessage (that takes the manage permission and "
@@ -42,14 +39,14 @@ def is_doubtful(frame: Frame) -> bool:
     """Artemis reads every body but bytes as text. An Object comes out empty; a Map empty, or with a NUL in front."""
     _, headers, body, _ = frame
     if body:
-        return (body[0] == 0 or headers.get(COMPRESSED) == "true") and mapping.is_artemis_text(headers)
+        return mapping.is_artemis_text(headers) and (body[0] == 0 or compression.is_garbled_text(headers, body))
     from_stomp = "receipt" in headers or mapping.has_length(headers, body)
     return not from_stomp or mapping.is_from_jms(headers)
 
 
 def verdict(frame: Frame, settings: StompQueue) -> Verdict:
-    if frame[1].get(COMPRESSED) == "true":
-        return "a compressed message other than a BytesMessage, which Artemis cannot show over STOMP"
+    if frame[1].get(compression.MARK) == "true":
+        return "a compressed message, which this Artemis cannot show over STOMP"
     if frame[2]:
         return "a JMS MapMessage or StreamMessage, which Artemis cannot show over STOMP"
     if settings.empty_messages == "deliver":
@@ -60,20 +57,6 @@ def verdict(frame: Frame, settings: StompQueue) -> Verdict:
 def number(headers: dict[str, str]) -> str:
     """The broker's own for the message. The consumer's id comes before it."""
     return headers["message-id"].rpartition(",")[2]
-
-
-def inflate(delivery: Delivery) -> None:
-    """A Core producer with `compressLargeMessage` sends zlib, and only Core consumers undo that by themselves."""
-    message = delivery.message
-    if message.parameters.get(COMPRESSED) != "true":
-        return
-    try:
-        message.body = Encoding(("deflate",)).decompress(message.body or b"")
-    except UnreadableBody as error:
-        delivery.error = Reject(f"Artemis marks it as compressed, but {error}")
-    else:
-        del message.parameters[COMPRESSED]
-        delivery.size += len(message.body)
 
 
 def lock_address(route: Route) -> str:

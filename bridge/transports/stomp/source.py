@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from bridge.contracts import Delivery, Source, Unavailable
 from bridge.message import Origin
-from bridge.transports.stomp import artemis, classic, mapping, routing
+from bridge.transports.stomp import artemis, classic, compression, mapping, routing
 from bridge.transports.stomp.classic import Verdict
 from bridge.transports.stomp.connection import Connection, Link, Refused, Silent, as_outage, require_sound
 from bridge.transports.stomp.drain import ArtemisDrain, ClassicDrain
@@ -215,7 +215,8 @@ class StompSource(Source):
             handle, stamp = headers[handle_header], headers.get("timestamp", "0")
             name = artemis.number(headers) if on_artemis else headers.get("message-id", "")
             is_back = is_redelivered(frame)
-            is_compressed = on_artemis and artemis.COMPRESSED in headers
+            is_compressed = on_artemis and headers.get(compression.MARK) == "true"
+            stated_size = headers.get(compression.SIZE) if is_compressed else None
             message = mapping.to_message(headers, body, on_artemis, has_java_text)
             if bodies and handle in bodies:
                 classic.fill(message, bodies[handle])
@@ -232,7 +233,7 @@ class StompSource(Source):
                 if is_unique and place != former_place:
                     delivery.former_identity = f"{former_place} {name} {stamp}"
             if is_compressed:
-                artemis.inflate(delivery)
+                compression.inflate(delivery, stated_size)
                 if (room := room - delivery.size) < 0:
                     subscription.put_back(frames[len(deliveries) :])
                     if self._line_waits and len(deliveries) < len(frames):  # The line has not reached it yet.
