@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from bridge.contracts import Delivery
 from bridge.message import Message
 
-MAX_COPIES = 100  # of one message that may pass a rule with the same number of hops
-GROWTH = 16  # times as many as in the earliest round; producers that reuse an id make many, but never more and more
+MAX_COPIES = 50  # of one message that may pass a rule with the same number of hops
+GROWTH = 8  # times as many as in the earliest round; producers that reuse an id make many, but never more and more
 ROUNDS = 3
 MAX_SIGHTINGS = 4096
 MAX_FAMILIES = 10_000

@@ -16,6 +16,7 @@ from bridge.transports.database.source import RowSource
 STEP = 16  # messages that are taken at a time to find one that has not been tried
 FRONT = WINDOW // 4  # messages at the front that are held for that search
 NEAR = 24  # messages at the front that must be refused before one from further back may overtake the rest
+STARVED_AFTER = 4  # rounds
 MOVES = 8  # full windows that an outage may move from a broker to the store at once
 MOVE_EVERY = 600.0  # seconds of outage for each further window
 
@@ -49,7 +50,8 @@ class Prober:
         self._scouted = False  # a scout ended the last outage
         self._searching = False
         self._turns = count()
-        self._moves = 0
+        self._moves = 0.0  # in full windows
+        self._starved_at = STARVED_AFTER  # the round in which a broker that sends nothing new is next helped along
         self._beyond: dict[int, int] = {}  # by feed: the last row that was tried behind a full window
         self._newest: dict[int, int] = {}  # by feed: how far this round has come from the end
 
@@ -79,6 +81,7 @@ class Prober:
                 self.settlement.release([probe])
         if self._searching and not outage.fault:
             self._searching, self._moves, self.admission.reach = False, 0, 0
+            self._starved_at = STARVED_AFTER
             self._beyond.clear()
             if self.admission.store_is_ahead:  # or the broker's messages in hand would overtake the store's
                 self.settlement.adopt_waiting()
@@ -92,7 +95,22 @@ class Prober:
             if not admission.take(STEP):
                 break
             probe, look_further = self.outage.choose(self._untried())
+        if look_further and self._is_starved():
+            self._move()
+            return None
         return (self._behind_window() or probe) if look_further and probe else probe
+
+    def _is_starved(self) -> bool:
+        """Has the broker sent nothing new for several rounds, although it may have more?
+
+        Some hold all further messages back until one is acknowledged, for example within a message group.
+        """
+        broker, fault = self.admission.broker, self.outage.fault
+        if broker is None or self._rows(broker) or not fault or fault.failures < self._starved_at:
+            return False
+        held, backlog = [d for d in self.window.waiting if d.feed == broker], self.admission.feeds[broker].backlog
+        may_have_more = backlog is None or backlog > len(held)
+        return bool(held) and may_have_more and not self._is_full(FRONT) and all(map(self.outage.has_refused, held))
 
     def _behind_window(self) -> Delivery | None:
         """The next message after those in hand, if they leave no room for it."""
@@ -172,18 +190,24 @@ class Prober:
                 return
             settlement.release(list(self.window.waiting))
             admission.expect_rows()
-            if self._is_full(WINDOW) and self._may_move():
-                self._moves += settlement.adopt_waiting()
-                settlement.settle()
+            if self._is_full(WINDOW):
+                self._move()
         limit = admission.share.of(min(WINDOW, len(self.window) + most))
         admission.reach = max(admission.reach, limit)
         while admission.take_from(number, limit - len(self.window)):
             pass
 
-    def _may_move(self) -> bool:
-        """A real outage looks the same as an endless run of bad messages, and must not fill the store."""
-        since = self.outage.fault.since if self.outage.fault else time.time()
-        return self._moves < MOVES + (time.time() - since) // MOVE_EVERY
+    def _move(self) -> None:
+        """Moves the broker's messages in hand to the store, so that it sends more.
+
+        A real outage looks the same as an endless run of bad messages and must not fill the store, so there is a limit.
+        """
+        fault, window = self.outage.fault, self.window
+        if fault and self._moves < MOVES + (time.time() - fault.since) // MOVE_EVERY:
+            load = min(1.0, max(len(window) / WINDOW, window.size / WINDOW_BYTES))
+            self._moves += load * self.settlement.adopt_waiting()
+            self._starved_at = max(STARVED_AFTER, fault.failures + 1)
+            self.settlement.settle()
 
     def _is_full(self, most: int) -> bool:
         return len(self.window) >= self.admission.share.of(most) or self.window.size >= WINDOW_BYTES

@@ -230,7 +230,8 @@ class Worker:
         faults = [self.outlet.outage.fault, self.settlement.fault, *(feed.fault for feed in self.feeds)]
         times = [fault.retry_at - now for fault in faults if fault] + [self.outlet.outage.quiet_until - now]
         if plan.throttle:
-            is_next = self.window.waiting and not (self.closed or self.outlet.outage.fault or self.window.in_flight)
+            has_room = len(self.window.in_flight) < self.admission.capacity()
+            is_next = self.window.waiting and has_room and not (self.closed or self.outlet.outage.fault)
             times.append(max(0.001 if is_next else 0, plan.throttle.next_at - now))
         if plan.timer:
             times.append(0.1 if plan.timer.is_open() else plan.timer.due - time.time())

@@ -3,7 +3,7 @@
 import time
 
 from bridge import Message
-from tests.engine.flows import numbered
+from tests.engine.flows import numbered, plain_sql
 from tests.support import eventually
 
 GOOD = 20
@@ -63,23 +63,25 @@ def test_good_rows_pass_behind_large_or_many_bad_ones(each_site, service):
     }
     run(each_site, service, lines, settings={"groups": 'mode = "keyed"'})
     assert passed(service, "large") == list(range(GOOD))
-    for rule, messages in lines.items():
-        assert sorted(passed(service, rule)) == list(range(GOOD))
-        row = each_site.row(rule)
-        assert row["backlog"] + row["retrying"] == len(messages) - GOOD
+    assert all(sorted(passed(service, rule)) == list(range(GOOD)) for rule in lines)
+    with plain_sql(each_site.store_url) as sql:
+        left = dict(sql("SELECT queue, count(*) FROM bridge_messages GROUP BY queue").all())
+    assert left == {rule: len(messages) - GOOD for rule, messages in lines.items()}
     assert service.paths.count("/very_many") < 1000
 
 
 def test_good_messages_pass_behind_bad_ones_on_each_broker(site, service, activemq, rabbitmq, kafka, name):
     brokers = {"activemq": activemq, "rabbitmq": rabbitmq, "kafka": kafka}
-    refuse_the_bad(service, slow=brokers)
+    refuse_the_bad(service, slow=[*brokers, "activemq_one_group"])
     lines = {rule: bad(1) + good() for rule in brokers}
     lines |= {"activemq_large": bad(1, BIG) + good(), "rabbitmq_many": bad(1100) + good()}
     lines |= {"kafka_many": [Message(b"bad")] * 4500 + good()}
-    lines = {rule: [message.replace(group="one partition") for message in line] for rule, line in lines.items()}
+    lines["activemq_one_group"] = bad(1) + good()
+    for rule, line in lines.items():
+        lines[rule] = [message.replace(group=None if rule == "activemq" else "g") for message in line]
     queues = {rule: f'url = "{brokers[rule.partition("_")[0]].url}"\nname = "{name}{rule}"' for rule in lines}
     run(site, service, lines, queues)
-    for rule in [*brokers, "activemq_large"]:
+    for rule in [*brokers, "activemq_large", "activemq_one_group"]:
         assert passed(service, rule) == list(range(GOOD)), rule
 
 

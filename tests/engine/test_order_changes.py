@@ -19,7 +19,7 @@ MODES = {
 
 def orders(rule, numbers):
     """All are of one customer, whose name differs in each of the three ways to group them."""
-    return [Message(b"", {"n": n, "rule": rule, "customer": "c", "account": "a"}, group="g") for n in numbers]
+    return [Message(str(n), {"n": n, "rule": rule, "customer": "c", "account": "a"}, group="g") for n in numbers]
 
 
 def test_a_reload_from_group_by_to_failover_keeps_the_order_of_staged_rows(site):
@@ -51,18 +51,17 @@ def test_every_change_of_mode_keeps_the_rows_behind_a_retry_in_order(each_site, 
     changes |= {f"outbox_{old}_to_{new}": (old, new) for old, new in [("shared", "failover"), ("failover", "keyed")]}
 
     def configure(which):
-        site.configure(
-            "\n".join(
-                f'[queues.{rule}]\n{OUTBOX * ("outbox" in rule)}\n[rules.{rule}]\n'
-                f'from = "{rule}"\ntask = {{ http = "{service.url}/{rule}" }}\nretry.delay = "1h"\n{MODES[modes[which]]}'
-                for rule, modes in changes.items()
-            )
-        )
+        rules = [
+            f'[queues.{rule}]\n{OUTBOX * ("outbox" in rule)}\n[rules.{rule}]\nfrom = "{rule}"\nretry.delay = "1h"\n'
+            f'task = {{ http = "{service.url}/{rule}" }}\n{MODES[modes[which]]}'
+            for rule, modes in changes.items()
+        ]
+        site.configure("\n".join(rules))
 
     def post(numbers_for):
         with site.api() as bridge:
             for rule, (old, _) in changes.items():
-                bridge.post_many(rule, [m.replace(body=b"%d" % m.parameters["n"]) for m in orders(rule, numbers_for(old))])
+                bridge.post_many(rule, orders(rule, numbers_for(old)))
 
     configure(0)
     post(lambda old: [0] if old == "shared" else range(4))
@@ -117,7 +116,9 @@ def test_a_row_with_a_due_time_holds_up_those_behind_it_wherever_it_is(each_site
         site.post(rule, [*orders(rule, range(3)), Message(b"", {"n": 9, "rule": rule, "customer": "x"}, group="x")])
     for url in (site.store_url, f"sqlite:///{site.folder}/app.db"):
         with plain_sql(url) as sql:
-            sql("UPDATE bridge_messages SET due_at = created_at + 3600000 WHERE parameters LIKE :first", first='%"n":0%')
+            sql(
+                "UPDATE bridge_messages SET due_at = created_at + 3600000 WHERE parameters LIKE :first", first='%"n":0%'
+            )
     site.start()
     assert site.until("failover", state="stalled", in_store=4)["reason"].startswith("in order behind a message")
     for rule in ("by_customer", "keyed"):
