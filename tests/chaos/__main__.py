@@ -14,8 +14,8 @@ from statistics import median
 
 from tests.brokers import ActiveMQ, Artemis, Missing, NewerArtemis, Postgres, ProxiedKafka, RabbitMQ
 from tests.chaos import soak
-from tests.chaos.faults import WEIGHTS, Faults, campaign, deal, small_disk
-from tests.chaos.flows import BROKERS, FLOWS
+from tests.chaos.faults import RESETS, WEIGHTS, Faults, campaign, deal, small_disk
+from tests.chaos.flows import BROKERS, FLOWS, STEADY_FLOWS
 from tests.chaos.rig import Rig, table
 
 say = functools.partial(print, flush=True)
@@ -28,6 +28,8 @@ def run_campaign(rig, options):
     except Missing as reason:
         say(f"no full disk in this run: {reason}")
         kinds = [kind for kind in kinds if kind != "fill"]
+    if "kafka" not in rig.brokers:
+        kinds = [kind for kind in kinds if kind not in RESETS]
     if rig.brokers.keys() - rig.nodes[0].proxies.keys():
         say("no cuts or stalls for Kafka in this run: it runs in a container")
     rig.start()
@@ -61,12 +63,12 @@ def main():
     os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
     folder, began = tempfile.mkdtemp(prefix="queue-bridge-chaos-"), time.monotonic()
     say(f"configs and logs are in {folder}, and stay there if the run fails")
-    ends = {*options.brokers, "postgres", "task"}
-    flows = [flow for flow in FLOWS if {flow.source, flow.destination} <= ends]
+    ends = {*options.brokers, "postgres", "task", "http", "topic"}
+    flows = [flow for flow in (STEADY_FLOWS if options.soak else FLOWS) if {flow.source, flow.destination} <= ends]
     with ExitStack() as stack:
         kinds = Postgres, ActiveMQ, Artemis if options.old_artemis else NewerArtemis, RabbitMQ, ProxiedKafka
         brokers = {kind.name: stack.enter_context(kind()) for kind in kinds if kind.name in ends}
-        rig = stack.enter_context(Rig(folder, brokers, flows, options.seed, store=soak.STORE if options.soak else ""))
+        rig = stack.enter_context(Rig(folder, brokers, flows, options.seed, store=soak.STORE if options.soak else {}))
         (run_soak if options.soak else run_campaign)(rig, options)
         counts, findings = rig.verdict()
         say(f"Artemis had to be restarted {rig.artemis_restarts} times for messages that it had mislaid")

@@ -7,7 +7,7 @@ from statistics import median
 import psutil
 
 RATE = 200  # messages a second
-STORE = 'dedupe_window = "2m"\nkeep_reports = "2m"'  # so that pruning reaches its steady state
+STORE = {"dedupe_window": "2m", "keep_reports": "2m"}  # so that pruning reaches its steady state
 SLACK = {"memory MiB": 1.05, "threads": 1.05, "descriptors": 1.1, "store rows": 1.1, "store MiB": 1.1}
 ROWS = " + ".join(
     f"(SELECT count(*) FROM bridge_{table})"
@@ -40,7 +40,7 @@ def soak(faults, seed, minutes):
         samples.append(sample(rig))
         print(time.strftime("%X"), *(f"{name} {value:.0f}," for name, value in samples[-1].items()), flush=True)
         for kind in ("cut", "reload")[: 1 + (turn % 6 == 0)]:
-            getattr(faults, kind)(*faults.draw(kind, dice, 1)[2])
+            faults.draw(kind, dice, 1)[2]()
     for future in work:
         future.result()
     if wrong := rig.settle():

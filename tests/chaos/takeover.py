@@ -41,7 +41,7 @@ def measure(brokers, prefix, how):
         began, found = time.monotonic(), {}
         rig.send_now(1)
         while len(found) < len(flows) and time.monotonic() < began + PATIENCE:
-            found = dict.fromkeys(rig.ledger.flows.keys() - rig.ledger.missing(), time.monotonic() - began) | found
+            found = dict.fromkeys(rig.ledger.accounts.keys() - rig.ledger.missing(), time.monotonic() - began) | found
             time.sleep(0.05)
         return {flow.name: found.get(flow.name, float("inf")) for flow in flows}
 

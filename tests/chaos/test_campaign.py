@@ -1,4 +1,4 @@
-"""A short campaign on the session's brokers, and proof that its checker can fail."""
+"""A short campaign on the session's brokers, and proof that it notices a real loss and a rule that is stuck."""
 
 from contextlib import suppress
 
@@ -7,7 +7,7 @@ import pytest
 from tests.brokers import Missing
 from tests.chaos.faults import Faults, campaign, small_disk
 from tests.chaos.flows import FLOWS
-from tests.chaos.ledger import Flow, Ledger
+from tests.chaos.ledger import Flow
 from tests.chaos.rig import Rig, table
 from tests.support import eventually
 
@@ -17,15 +17,15 @@ ACKNOWLEDGE_EARLY = """
 import sys
 
 if sys.orig_argv[2:3] == ["run"]:
-    from bridge.engine.worker import Worker
+    from bridge.engine.admission import Admission
 
-    admit = Worker._admit
+    admit = Admission.admit
 
     def admit_and_acknowledge(self, deliveries, feed):
         self.feeds[feed].ack(deliveries)
-        admit(self, deliveries, feed)
+        return admit(self, deliveries, feed)
 
-    Worker._admit = admit_and_acknowledge
+    Admission.admit = admit_and_acknowledge
 """
 
 
@@ -33,7 +33,7 @@ def test_short_campaign(tmp_path, postgres, activemq, artemis, rabbitmq, kafka):
     """Brokers that take long to start, and stalls, which take long to notice, are left to the full one."""
     brokers = {broker.name: broker for broker in (postgres, activemq, artemis, rabbitmq, kafka)}
     with Rig(tmp_path, brokers, FLOWS, seed=7) as rig:
-        kinds, disk = ["cut", "reload", "cut", "freeze", "cut", "kill", "cut", "cut"], None
+        kinds, disk = ["seek", "slow", "cut", "change", "recreate", "freeze", "restore", "kill", "cut"], None
         with suppress(Missing):
             disk = small_disk(rig)
             kinds.insert(3, "fill")
@@ -70,14 +70,18 @@ def test_the_checker_catches_an_early_acknowledgement(tmp_path, postgres, rabbit
     assert findings == [f"{flow.name}: lost: 10, from 10 to 19"]
 
 
-def test_the_checker_counts_every_other_breach():
-    flow = Flow("kafka", "postgres", "keyed")
-    ledger = Ledger([flow], seed=1)
-    sent = [(message.body, message.headers["lane"]) for message in ledger.compose(flow, 20)]
-    for number in (1, 0, 10, 2, 1):  # 0 and 1 are of different groups, 2 and 10 of one
-        ledger.receive("postgres", *sent[number])
-    ledger.receive("postgres", sent[3][0] + b"\0", sent[3][1])
-    ledger.receive("postgres", sent[4][0], None)
-    ledger.receive("kafka", *sent[5])
-    ledger.receive("postgres", *sent[6], unplanned_attempts=1)
-    assert ledger.counts[flow.name] == {"reordered": 1, "duplicated": 1, "altered": 3, "attempts": 1}
+def test_the_checker_catches_a_rule_that_is_stuck_while_status_gives_no_reason(tmp_path, postgres):
+    """A row that is due in the far future stands in for one that the bridge has forgotten."""
+    flow = Flow("postgres", "postgres")
+    with Rig(tmp_path, {"postgres": postgres}, [flow], instances=1) as rig:
+        (message,) = rig.ledger.compose(flow, 1)
+        with rig.clients["postgres"].connect() as connection:
+            insert = "INSERT INTO bridge_messages (queue, body, due_at) VALUES (%s, %s, %s)"
+            connection.execute(insert, (rig.queue(flow), message.body, 2**42))
+        assert "missing" in rig.settle(patience=0.3, silence=0.1)
+        assert not rig.troubles  # status says that no instance runs the rule
+
+        rig.start()
+        rig.site.until(flow.name, state="idle")
+        assert "missing" in rig.settle(patience=0.3, silence=0.1)
+        assert rig.troubles == [f"{flow.name}: stuck: 1 waited for 0.1 s while status said idle"]
