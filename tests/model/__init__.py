@@ -1,0 +1,1 @@
+"""The model test: random changes and failures against the real engine, judged by a model of the promises."""

@@ -1,0 +1,75 @@
+"""Puts a mended fault back into a copy of the package, and requires the model test to find it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SEEDS = 24
+# For each fault: what the model must report, then each file with a piece of its text and what replaces that.
+FAULTS = {
+    "interim answer": (
+        r"promise 1: .* is lost|promise 4: .* attempts",
+        ("tasks/http_response.py", "status == 101 or status >= 200", "status != 100"),
+        ("tasks/http_client.py", "unasked = connection.unasked()", "unasked = None"),
+        ("tasks/http_client.py", "and (response.is_success or not body)", ""),
+    ),
+    "retry at once": (
+        r"retry: .* before its delay",
+        ("tasks/http_client.py", "not_before=response.retry_after()", "after=response.retry_after()"),
+    ),
+    "another config's rows": (
+        r"promise 1: .* service of a stranger",
+        ("engine/registration.py", "(is_running(reader) or profile.queue in index.filled)", "False"),
+    ),
+    "rows left behind": (
+        r"promise 5: .* still waits",
+        ("engine/registration.py", "in_use or queue not in index.filled or former.profile.in_store", "True"),
+    ),
+    "new subscription": (
+        r"promise 1: events-.* is lost",
+        ("transports/database/topic.py", "in self.other_routes(connection)", "in ()"),
+    ),
+    "restored claim": (
+        r"promise 5: .* still waits",
+        ("store/lease.py", '"last": self._seen_at', '"last": 0'),
+        ("transports/database/source.py", "DOUBT_EVERY = 5.0", "DOUBT_EVERY = 5e9"),
+    ),
+    "change of mode": (
+        r"order: .* was overtaken",
+        ("store/ordered.py", 'connection.scalar(select, {"lane": lanes.staged}) is not None', "False"),
+    ),
+    "silent orphans": (
+        r"promise 6: rows that no rule reads",
+        ("engine/upkeep.py", "orphans(self.database, config, by_rows)", "[]"),
+    ),
+}
+
+
+@pytest.mark.versions
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_model_finds_a_fault_that_is_put_back(fault, tmp_path):
+    report, *patches = FAULTS[fault]
+    package = shutil.copytree(ROOT / "bridge", tmp_path / "bridge")
+    for file, right, wrong in patches:
+        text = (package / file).read_text()
+        assert text.count(right) == 1, f"bridge/{file} has changed, so this fault needs a new patch"
+        (package / file).write_text(text.replace(right, wrong))
+
+    # Python looks in the working directory first, so it imports the copy.
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.model", "--seeds", str(SEEDS), "--patience", "20"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    found = re.search(f"^({report}).*", done.stdout, re.MULTILINE)
+    assert found, done.stdout + done.stderr
+    print(re.search(r"seed \d+ failed", done.stdout)[0], found[0], sep=": ")
