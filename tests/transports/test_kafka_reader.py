@@ -14,6 +14,7 @@ from bridge.contracts import BridgeError, ConfigError
 from bridge.secrets import Url
 from bridge.store import schema
 from bridge.store.database import Database
+from bridge.transports.kafka.cluster import connected
 from bridge.transports.queue import SourceContext
 from tests.support import eventually, make_queue, reading
 from tests.transports.kafka_admin import commit_of, delete_group, delete_records, recreate, set_offset
@@ -80,6 +81,12 @@ def test_each_reset_gives_new_keys_and_a_forward_one_raises_no_alert(topic, tmp_
     set_offset(q, 0)
     assert bodies(read(q, tmp_path)) == [b"6", b"7"]
     assert skipped(tmp_path) == []
+
+    put(q, [b"passed over"])
+    set_offset(q, 9)
+    assert read(q, tmp_path) == []
+    delete_group(q)
+    assert read(q, tmp_path) == []
 
 
 def test_a_restored_store_gets_its_records_again_and_a_new_store_does_not(topic, tmp_path):
@@ -261,3 +268,11 @@ def test_what_compaction_removes_is_not_skipped(kafka, name, tmp_path):
 
     eventually(is_compacted, 90)
     assert (set(bodies(read(q, tmp_path))), skipped(tmp_path)) == ({b"last"}, [])
+
+
+def test_a_running_source_reconnects_when_another_cluster_answers(topic):
+    q = topic()
+    source = q.source()
+    with reading(source), connected(q) as cluster:
+        cluster.id = "the one before"
+        assert "another cluster" in eventually(lambda: raised(lambda: source.take(0, 0)))

@@ -12,7 +12,7 @@ from tests.transports.kafka_admin import commit_of, delete_group, delete_records
 from tests.transports.test_kafka import committed, get, numbers, put
 
 TASKS = """
-import os
+import os, random, time
 
 def note(message):
     with open(f"{message.origin.queue}.seen", "a") as seen:
@@ -26,6 +26,12 @@ def fails_at_first(message):
 def waits_for_file(message):
     if message.body == b"1" and not os.path.exists("mended"):
         raise RuntimeError("not yet")
+    return message
+
+def fickle(message):
+    time.sleep(random.random() / 200)
+    if random.random() < 0.1:
+        raise RuntimeError("not this time")
     return message
 """
 
@@ -205,3 +211,19 @@ def test_an_upgrade_goes_on_where_the_release_was_killed(each_site, topic):
     site.drain()
     assert sorted(rows(site, "Q_ROWS")) == numbers(10)
     assert sorted(rows(site, "ORDERED_ROWS")) == sorted(numbers(10) * 2)  # once from each rule
+
+
+@pytest.mark.versions  # it waits for the sessions of killed instances
+def test_one_copy_through_kills_and_rebalances_with_steps_that_reorder_and_fail(postgres_site, topic):
+    site, q = postgres_site, topic(partitions=4)
+    site.write("tasks.py", TASKS)
+    steps = 'steps = [{ python = "tasks:fickle" }]\nconsumers = 3\nrate_limit = "300/s"\n'
+    site.configure(copy("Q", q) + steps + 'retry = { delay = "200ms", backoff = 1, attempts = "unlimited" }\n')
+    put(q, [{"value": body, "partition": n % 4} for n, body in enumerate(numbers(3000))])
+    running = [site.start(), site.start()]
+    for count, end in ((300, "kill"), (1200, "stop"), (2000, "kill")):
+        eventually(lambda count=count: site.row("Q_ROWS", "queue")["backlog"] >= count, 120)
+        getattr(running.pop(0), end)()
+        running.append(site.start())
+    site.until("Q", 120, backlog=0, retrying=0)
+    assert sorted(rows(site, "Q_ROWS")) == sorted(numbers(3000))

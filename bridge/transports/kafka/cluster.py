@@ -96,7 +96,7 @@ class Cluster:
                 group.close(if_idle_for=60)
             self._admin.poll(0)
             try:
-                self._admin.list_topics(topic, PING)
+                self.confirm_id(topic, PING)
                 heard, self._cause, self._all_down = time.monotonic(), None, False
             except KafkaException:
                 self._admin.poll(0)
@@ -112,6 +112,11 @@ class Cluster:
         return f"{headline.get(self._cause.code(), 'Kafka is unreachable')}: {explain(self._cause)}"
 
     # The methods below raise KafkaException.
+
+    def confirm_id(self, topic: str, timeout: float = PATIENCE) -> None:
+        """Sets a fault if another cluster answers at the URL, so that every user reconnects and learns its id."""
+        if (found := self._admin.list_topics(topic, timeout).cluster_id) and found != self.id:
+            self._fail("another cluster has taken this one's place at the URL")
 
     def partitions(self, topic: str, timeout: float = PATIENCE) -> list[int]:
         """Empty if the topic does not exist."""

@@ -110,6 +110,9 @@ class Locator:
 
         Otherwise, with start = "latest", each restart before the first record would skip to a newer end.
         """
+        cluster.confirm_id(self.queue.name)
+        if cluster.fault:
+            raise Down(f"{self.queue.key}: {cluster.fault}")
         reader = self.reader(cluster, topic)
         self.require_id(topic)
         if topic is None:  # all that the topic will ever hold is new

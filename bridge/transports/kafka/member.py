@@ -68,7 +68,7 @@ class Member:
         self._revoked: dict[int, Partition] = {}  # between a revocation and the next assignment
         self._keeper = Keeper(locator, self._partitions)
         self._revocations = 0
-        self._leaving = self._paused = False
+        self.has_joined = self._leaving = self._paused = False
         self._room_at = self._id_checked_at = time.monotonic()
         settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._keeper.on_commit}
         if exclusive:
@@ -271,6 +271,7 @@ class Member:
                 # Before any record is delivered, or after a crash the same reset would be obeyed a second time.
                 self._keeper.commit_now(consumer)
             self._assign()
+            self.has_joined = True
         except (KafkaException, BridgeError) as error:
             self._fail(error)
             self._on_lost(consumer, assigned)

@@ -82,6 +82,8 @@ class KafkaSource(Source):
             located = self._locate(5.0, exactly=True)
         if located is None or any(at.position.offset != at.log.end for at in located):
             return False
+        if not self._member.has_joined and any(at.is_foreign for at in located):
+            return False  # the store has yet to learn that position, and the group may expire before the next run
         return all(held.has_told for held in self._member.partitions().values())
 
     def backlog(self) -> int | None:
