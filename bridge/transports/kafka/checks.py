@@ -30,8 +30,8 @@ def check_source(locator: Locator) -> list[str]:
                 raise Down(f"{queue.key}: this user needs the right Read on the topic {queue.name}") from None
             if code(error) not in NO_TOPIC:
                 raise
-        if topic is None:
-            return [f"topic {queue.name} does not exist, so the rule will wait for it"]
+        if topic is None:  # the rule waits for it, and loses nothing
+            return []
         return risks(queue.name, topic, cluster.topic_settings(queue.name), cluster.brokers(queue.name))
 
 
