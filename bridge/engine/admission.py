@@ -27,6 +27,7 @@ class Admission:
         self.broker = next((number for number, feed in enumerate(feeds) if feed.source is plan.broker), None)
         self.ticket = 0  # the next delivery's
         self.reach = 0  # in an outage, a prefetch that is larger than the rule's capacity
+        self.stuck = 0  # failed messages that the store refuses; they must not use up the capacity
         self.detour = 0  # messages still to be run from the store, after a crash that one of them may have caused
         self.exposed = False  # the window may hold a delivery that is at risk
         self._wanted = wanted
@@ -42,7 +43,7 @@ class Admission:
         self._in_order = RETRIES_IN_A_ROW
 
     def capacity(self) -> int:
-        return self.share.of(self._wanted())
+        return self.share.of(self._wanted()) + self.stuck
 
     def take(self, count: int) -> bool:
         """Takes up to `count` messages, and tells whether there were any."""

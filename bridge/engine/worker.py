@@ -93,8 +93,8 @@ class Worker:
         elif self.outlet.outage.fault:
             busy |= self._probe()
         else:
-            room = self.admission.capacity() + settlement.recorder.refused - len(self.window)
-            busy |= self.admission.take(min(BATCH, room))
+            self.admission.stuck = settlement.recorder.refused
+            busy |= self.admission.take(min(BATCH, self.admission.capacity() - len(self.window)))
             settlement.rescue()
             busy |= self._submit()
             if not busy and not self.window:
@@ -113,6 +113,14 @@ class Worker:
         took = self.admission.take_at_risk()
         return self.settlement.rescue() or took
 
+    def _awaits_rescue(self) -> bool:
+        """An ordered intake never stages a message at risk directly, since rescued ones may be ahead of it."""
+        if not (self.plan.keeps_order and self.admission.exposed):
+            return False
+        if fault := self.settlement.fault:
+            self.outlet.met([], Down(fault.reason))
+        return True
+
     def _is_early(self) -> bool:
         """While the destination has plenty to go on with, outcomes gather for a moment and share their round trips."""
         now, consumers = time.monotonic(), self.plan.rule.settings.consumers
@@ -123,10 +131,8 @@ class Worker:
 
     def _submit(self) -> bool:
         window, outage = self.window, self.outlet.outage
-        count = len(window.waiting)
-        if self.plan.is_intake:
-            count *= not (self.admission.exposed and window.in_flight)  # they are about to be rescued
-        elif count:  # the search during an outage can leave far more in hand than the destination needs
+        count = 0 if self._awaits_rescue() else len(window.waiting)
+        if count and not self.plan.is_intake:  # the search in an outage can leave far more in hand than is needed
             count = max(0, min(count, self.admission.capacity() - len(window.in_flight)))
         if count and outage.has_suspects:
             # What was in flight when a connection broke goes again singly, in case it is the cause.
@@ -160,6 +166,8 @@ class Worker:
         probe = self.prober.choose()
         if self.settlement.rescue():
             return True
+        if self._awaits_rescue():
+            return False
         if probe is None or probe not in window.waiting:
             outage.found_none(now, in_flight=bool(window.in_flight))
             self._probe_at = now + self.plan.rule.settings.loop_delay
@@ -253,7 +261,8 @@ class Worker:
                 self.settlement.collect()
             elif not is_surplus:
                 self._submit()
-            unsettled = self.window.in_flight or self.window.secured or self.window.failed
+            unstored = len(self.window.failed) - self.settlement.recorder.refused
+            unsettled = self.window.in_flight or self.window.secured or unstored
             if not unsettled or time.monotonic() > (self._stop_at or 0):  # a second Ctrl-C brings that forward
                 break
             self._woken.wait(0.1)

@@ -187,12 +187,12 @@ def claim_line(database: Database, wanted: Wanted, lanes: Lanes) -> list[Any]:
 
 @cache
 def _front() -> "sa.Select[*tuple[Any, ...]]":
-    """The oldest free rows, due or not. Each of the three kinds has an index in the order of ids."""
+    """The oldest free rows, due or not, but for the expired. Each kind has an index in the order of ids."""
     free = m.c.claim.is_(None)
     kinds = (
-        (in_queue(m.c.queue, QUEUE), is_ready()),
+        (in_queue(m.c.queue, QUEUE), is_ready(), is_fit(m)),
         (in_queue(m.c.queue, QUEUE), m.c.state == word("ready"), m.c.due_at.is_not(None), free),
-        (just(m.c.queue, QUEUE), in_state("retry"), m.c.due_at.is_not(None), free),
+        (just(m.c.queue, QUEUE), in_state("retry"), m.c.due_at.is_not(None), free, is_fit(m)),
     )
     count = bindparam("count", type_=sa.Integer)
     select = sa.select(m.c.id, size_of(m).label("size")).order_by(m.c.queue, m.c.id).limit(count)

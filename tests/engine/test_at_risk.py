@@ -57,3 +57,23 @@ def test_an_unreadable_message_at_risk_becomes_a_dead_letter_even_in_a_pause(sit
         broker.add([0], returns=1)
         rule.until(lambda: not broker.queue)
         assert rule.totals["dead"] == rule.count("messages") == 1
+
+
+def test_an_ordered_intake_keeps_the_order_when_the_store_fails_during_a_rescue(site, monkeypatch):
+    def refuse(deliveries):
+        raise Down("the disk is full")
+
+    broker, service = Broker(prefetch=5), Service()
+    with rig(site, 'mode = "failover"', broker=broker, service=service) as rule:
+        intake = rule.workers[0]
+        rule.until(lambda: broker.opened)
+        rule.gate.paused_by = "test"
+        broker.add(range(5), returns=1)
+        rule.until(lambda: not broker.queue)
+        with monkeypatch.context() as patch:
+            patch.setattr(intake.plan.parking, "adopt", refuse)
+            broker.add(range(5, 10), returns=1)
+            rule.gate.paused_by = None
+            rule.until(lambda: intake.outlet.outage.is_certain)
+        rule.until(lambda: len(service.delivered) == 10)
+    assert service.delivered == list(range(10))

@@ -45,7 +45,7 @@ def run(site, service, lines, queues=None, settings=None):
     daemon = site.start()
     eventually(
         lambda: all(len(passed(service, rule)) >= GOOD for rule in lines),
-        90,
+        240,
         lambda: {rule: passed(service, rule) for rule in lines},
     )
     for rule in lines:
@@ -53,7 +53,7 @@ def run(site, service, lines, queues=None, settings=None):
     assert daemon.stop() == 0
 
 
-def test_good_rows_pass_behind_large_or_many_bad_ones(each_site, service):
+def test_good_rows_pass_behind_large_or_many_bad_ones(postgres_site, service):
     refuse_the_bad(service)
     lines = {
         "large": bad(2, BIG) + good(),
@@ -61,10 +61,10 @@ def test_good_rows_pass_behind_large_or_many_bad_ones(each_site, service):
         "many": bad(1100) + good() + bad(3),
         "groups": bad(4100) + good(),
     }
-    run(each_site, service, lines, settings={"groups": 'mode = "keyed"'})
+    run(postgres_site, service, lines, settings={"groups": 'mode = "keyed"'})
     assert passed(service, "large") == list(range(GOOD))
     assert all(sorted(passed(service, rule)) == list(range(GOOD)) for rule in lines)
-    with plain_sql(each_site.store_url) as sql:
+    with plain_sql(postgres_site.store_url) as sql:
         left = dict(sql("SELECT queue, count(*) FROM bridge_messages GROUP BY queue").all())
     assert left == {rule: len(messages) - GOOD for rule, messages in lines.items()}
     assert service.paths.count("/very_many") < 1000

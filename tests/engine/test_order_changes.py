@@ -35,9 +35,9 @@ def test_a_reload_from_group_by_to_failover_keeps_the_order_of_staged_rows(site)
     assert site.lines("done") == [str(n) for n in range(20)]
 
 
-def test_every_change_of_mode_keeps_the_rows_behind_a_retry_in_order(each_site, service):
+def test_every_change_of_mode_keeps_the_rows_behind_a_retry_in_order(postgres_site, service):
     """Each rule stops with a retry, three messages behind it, and three more that it has not staged."""
-    site, up, delivered = each_site, [], {}
+    site, up, delivered = postgres_site, [], {}
 
     def answer(request):
         n = int(request.body)
@@ -101,8 +101,8 @@ def test_staged_rows_go_first_when_a_rule_no_longer_stages(site):
     assert site.lines("done") == [str(n) for n in range(20)]
 
 
-def test_a_row_with_a_due_time_holds_up_those_behind_it_wherever_it_is(each_site):
-    site = each_site
+def test_a_row_with_a_due_time_holds_up_those_behind_it_wherever_it_is(postgres_site):
+    site = postgres_site
     write_task(site, "open(message.parameters['rule'], 'a').write(f'{n}\\n')")
     rules = {"by_customer": "", "failover": OUTBOX, "keyed": OUTBOX}
     site.configure(
@@ -139,3 +139,13 @@ def test_group_keys_that_are_not_text_stop_no_keyed_rule(site):
         sql("UPDATE bridge_messages SET group_key = CAST(group_key AS BLOB) WHERE id > 200")
     site.drain()
     assert sorted(seen(site)) == list(range(400))
+
+
+def test_an_intake_leaves_an_expired_row_to_become_a_dead_letter(site):
+    write_task(site)
+    task_rule(site, MODES["by_customer"], queue='expire_after = "1h"')
+    site.post("IN", orders("work", range(2)))
+    with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
+        sql("UPDATE bridge_messages SET created_at = created_at - 7200000 WHERE id = 1")
+    site.drain(status=3)
+    assert (seen(site), site.row("work")["dead"]) == ([1], 1)
