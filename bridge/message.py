@@ -159,9 +159,9 @@ def validate(message: Message) -> None:
         _check_type("origin.queue", type(origin.queue), str)
         if type(origin.id) not in (str, NoneType) or type(origin.destination) not in (str, NoneType):
             raise ValueError("origin.id and origin.destination must be str or None")
-    for name in ("priority", "group_seq", "hops"):
-        if number := getattr(message, name):
-            _check_range(name, number)
+    for number in (message.priority, message.group_seq, message.hops):
+        if number:
+            _check_value(number, 1)
     if message.body and len(message.body) > MAX_BODY:
         raise ValueError(f"the body has {len(message.body):,} bytes; the limit is {MAX_BODY >> 20} MiB")
     if len(message.parameters) > MAX_PARAMETERS:
@@ -188,11 +188,6 @@ def _check_type(name: str, given: type, kind: type) -> None:
         raise ValueError(f"{name} must be {kind.__name__}, not {given.__name__}")
     if given is not kind and kind in (str, int, datetime) and not issubclass(given, Enum):  # msgspec cannot write it
         raise ValueError(f"{name} must be a plain {kind.__name__}, not {given.__name__}")
-
-
-def _check_range(name: str, number: int) -> None:
-    if not -(2**63) <= number < 2**63:
-        raise ValueError(f"{name} does not fit in 64 bits")
 
 
 def _check_zone(name: str, time: datetime | None) -> None:

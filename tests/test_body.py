@@ -144,5 +144,5 @@ def test_other_things_that_are_given_as_a_body(site):
 
 @pytest.mark.parametrize("fields", [{"priority": 10**5000}, {"parameters": {"n": [10**5000]}}], ids=["field", "value"])
 def test_an_integer_that_cannot_be_stored_is_refused(fields):
-    with pytest.raises(ValueError, match=r"64 bits|digits"):
+    with pytest.raises(ValueError, match="4,000 digits"):
         validate(Message(**fields))
