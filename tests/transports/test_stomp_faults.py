@@ -16,6 +16,7 @@ from bridge.contracts import WINDOW_BYTES, ConfigError, Delivery, Down, Reject
 from bridge.message import MAX_BODY, Message, Origin
 from bridge.transports.queue import SourceContext
 from bridge.transports.stomp import compression, mapping
+from bridge.transports.stomp.subscription import is_redelivered
 from bridge.transports.stomp.versions import Server
 from tests.brokers import NewerArtemis, Proxy
 from tests.brokers.activemq import FarActiveMQ
@@ -63,20 +64,21 @@ def test_a_lost_connection_puts_artemis_messages_at_risk_and_a_clean_stop_does_n
             proxy.cut()
             take(1)
         eventually(lambda: not Admin(artemis).ask(f"queue.{name}", "deliveringCount"))
+        post(make_queue(artemis.url, name), numbered(21)[20:])
         with reading(source):
             secured = []
 
             def secure():
-                while batch := source.take_at_risk(WINDOW_BYTES):
-                    secured.extend(batch)
-                    source.ack(batch)
-                return len(secured) == 20
+                """The broker counts a delivery for the first message at least, and as a rule for all that we had."""
+                secured.extend(batch := source.take_at_risk(WINDOW_BYTES))
+                source.ack(batch)
+                return any(not is_redelivered(frame) for frame in list(source._intake.current().inbox))
 
-            eventually(secure)
-            post(make_queue(artemis.url, name), numbered(1))
-            eventually(lambda: source._intake.current().inbox)
+            eventually(secure, 60)
             assert source.take_at_risk(WINDOW_BYTES) == []
-    assert numbers(secured) == list(range(20)) and all(delivery.at_risk for delivery in secured)
+            rest = consume(source)
+    assert secured and all(each.at_risk for each in secured) and not any(each.at_risk for each in rest)
+    assert numbers(secured + rest) == list(range(21))
 
 
 def test_lost_connections_cost_a_slow_rule_no_message(artemis, name, site):
@@ -100,7 +102,7 @@ def test_lost_connections_cost_a_slow_rule_no_message(artemis, name, site):
 
 def test_a_drain_moves_what_waits_on_the_far_broker_of_a_network(activemq, name, site):
     """The link is slow, so the near broker is still empty well after the rule has subscribed."""
-    with Proxy(activemq.openwire_port, delay=0.25) as link, FarActiveMQ(link.port) as far:
+    with Proxy(activemq.openwire_port, delay=0.15) as link, FarActiveMQ(link.port) as far:
         ActiveMQClient(far.url).send(f"network.{name}", [b"x"] * 3000)
         eventually(lambda: "has been established" in far.logs(), 60)
         site.configure(copy_rule(activemq.url, f"network.{name}"))

@@ -1,12 +1,15 @@
 """The STOMP transport and a real JMS client."""
 
 import copy
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
 
 from bridge.contracts import Down
 from bridge.message import Message, Origin, to_millis
+from bridge.transports.stomp.connection import Link
+from bridge.transports.stomp.frames import Broken
 from tests.support import eventually, make_queue, reading
 from tests.transports.test_stomp import broker, consume, drain, numbered, post  # noqa: F401
 
@@ -111,7 +114,8 @@ def test_empty_messages_flow_on_request_but_never_an_object(activemq, name):
 
 
 def test_a_durable_subscription_shows_maps_and_gets_past_an_object(activemq, name):
-    source = make_queue(activemq.url, "", topic=name, subscription="erp").source()
+    target = make_queue(activemq.url, "", topic=name, subscription="erp")
+    source = target.source()
     with reading(source):
         activemq.jms_send(f"/topic/{name}", [text("a"), MAP, STREAM, text("b")])
         first, as_json, last = (delivery.message for delivery in consume(source))
@@ -120,6 +124,16 @@ def test_a_durable_subscription_shows_maps_and_gets_past_an_object(activemq, nam
     activemq.jms_send(f"/topic/{name}", [UNTRUSTED, text("c")])
     with reading(source), pytest.raises(Down):
         consume(source)
+
+    def is_released():
+        """The broker hangs up first, and frees the client id a moment later."""
+        link = Link(target, "consume")
+        with suppress(Broken):
+            link.connect()
+            link.release()
+            return True
+
+    eventually(is_released)
     with reading(source):
         assert bodies(consume(source)) == [b"c"]
         assert len(source.held()) == 2
