@@ -62,6 +62,11 @@ def block_key(name: str) -> bytes:
     return _IN_BLOCK + hashlib.sha256(ascii(name).encode()).digest()[:10]
 
 
+def is_in_block(key: bytes) -> bool:
+    """Is this key's receipt a bit in a block's row?"""
+    return key.startswith(_IN_BLOCK)
+
+
 @lru_cache(4096)
 def _scope(destination: str) -> int:
     return int.from_bytes(hashlib.sha256(destination.encode()).digest()[:16])

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from bridge.store.database import Database
+from bridge.store.enqueue import is_in_block
 from bridge.store.schema import messages, receipts
 
 m = messages
@@ -15,6 +16,7 @@ _END_ARRAY = sa.delete(receipts).where(receipts.c.key == sa.any_(sa.bindparam("k
 
 def end_receipts(database: Database, keys: Sequence[bytes]) -> None:
     statement = _END if database.is_sqlite else _END_ARRAY
+    keys = [key for key in keys if not is_in_block(key)]  # a reset gives those records new keys, so their bits may stay
     for start in range(0, len(keys), AT_ONCE):
         with database.write() as connection:
             connection.execute(statement, {"keys": keys[start : start + AT_ONCE]})

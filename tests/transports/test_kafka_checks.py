@@ -11,7 +11,7 @@ from bridge.transports.kafka.checks import risks
 from bridge.transports.kafka.cluster import Topic
 from tests.brokers import certificates
 from tests.support import eventually, make_queue, reading
-from tests.transports.test_kafka import committed, plain, raised, writing
+from tests.transports.test_kafka import committed, plain, put, raised, writing
 
 
 def allow_only(kafka, kind, name, operation):
@@ -91,6 +91,8 @@ def test_a_fault_in_any_thread_is_an_outage_that_names_it(kafka, name, monkeypat
         patch.setattr(keeper.Keeper, "keep", broken)
         assert "kafka-consume: RuntimeError" in eventually(lambda: raised(lambda: source.take(0, 0)))
 
-    monkeypatch.setattr(cluster.Cluster, "_watch", broken)
-    with reading(source):
+    with reading(source) as take:
+        put(q, [b"x"])
+        take(1)  # so the watcher alone still asks for the cluster's id
+        monkeypatch.setattr(cluster.Cluster, "confirm_id", broken)
         assert "kafka-watch: RuntimeError" in eventually(lambda: raised(lambda: source.take(0, 0)))
