@@ -3,7 +3,7 @@
 from typing import Any
 
 from bridge.config.faults import Faults
-from bridge.config.model import Config, Rule, Topic
+from bridge.config.model import Config, Rule
 from bridge.transports.queue import Queue
 
 _BROKERS = ("stomp", "amqp", "kafka")
@@ -11,14 +11,15 @@ _CLOCKS = ("overdue_after", "expire_after", "on_expiry")
 
 
 def check_effects(config: Config, faults: Faults, rules: dict[str, Any], queues: dict[str, Any]) -> None:
-    """`rules` and `queues` are the tables as written. An inherited key may serve elsewhere, so it passes."""
+    """For `check` alone, since these do no harm to a running rule.
+
+    `rules` and `queues` are the tables as written. An inherited key may serve elsewhere, so it passes.
+    """
     sources = [rule.source for rule in config.rules.values()]
     for rule in config.rules.values():
         written = rules.get(rule.key.removeprefix("rules."), {})
         _check_times(rule, written, faults)
         target = rule.target
-        if isinstance(target, Topic) and not target.subscriptions:
-            faults.add(f"{rule.key}.to", f"the topic {target.name} has no subscription, so it would discard everything")
         if rule.settings.group_by and not rule.settings.group_by.names:
             faults.add(f"{rule.key}.group_by", "is the same for every message; write a name such as body.customer")
         if isinstance(target, Queue) and str(target.url).lower().startswith(_BROKERS):

@@ -70,11 +70,11 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
         rules.found,
     )
     check_relations(config, faults, [*queues.tables, *topics])
-    check_effects(config, faults, tables["rules"], queues.tables)
     for key, url in _urls(config, rules.parts):
         if problem := url_problem(url, resolve=thorough):
             faults.add(key, problem)
     if thorough:
+        check_effects(config, faults, tables["rules"], queues.tables)
         faults.lines |= dict.fromkeys(_missing(config, rules.parts))
     faults.raise_any()
     return config

@@ -42,6 +42,10 @@ def _check_rule(config: Config, rule: Rule, faults: Faults) -> None:
     if isinstance(rule.target, Queue):
         for problem in rule.target.faults("destination"):
             faults.add(f"{rule.key}.to", problem)
+    elif isinstance(rule.target, Topic) and not rule.target.subscriptions:
+        faults.add(
+            f"{rule.key}.to", f"the topic {rule.target.name} has no subscription, so it would discard everything"
+        )
     if settings.group_by and settings.mode != "keyed":
         faults.add(f"{rule.key}.group_by", 'has no effect without mode = "keyed"')
     if settings.group_by and rule.source and (fault := rule.source.group_by_fault(settings.group_by.text)):

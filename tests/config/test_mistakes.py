@@ -37,12 +37,6 @@ MISTAKES = [
     (step('lookup = "sqlite:///{body.db}.db", query = "SELECT 1"'), "{body.db} is not filled in"),
     ('[server]\ntokens.a = { secret = "$TOKEN", role = "viewer" }', "tokens.a.secret: a variable needs braces"),
     (to("amqps://h", 'name = "Q", tls = { key_file = "k.pem" }'), "no effect without cert_file"),
-    (to("kafka://h", 'name = "Q", expire_after = "1h"'), "expire_after has no effect on Q"),
-    (to("kafka://h") + '\ndedupe = "id"', "rules.r.dedupe: has no effect"),
-    (COPY + 'timezone = "Europe/Paris"', "rules.r.timezone: has no effect"),
-    (COPY + 'schedule = "0 6 * * *"\nretry = { timezone = "Europe/Paris" }', "retry.timezone: has no effect"),
-    (COPY + 'retry = { schedule = "0 6 * * *", jitter = 0.5 }', "retry.jitter: has no effect"),
-    (COPY + 'mode = "keyed"\ngroup_by = "\'customer\'"', "is the same for every message"),
     (RULE + 'to = "T"\n[topics.T]', "has no subscription"),
     (step("drop_unless = \"region = '${REGION}'\""), "${REGION} is not filled in"),
     (step("map = \"{region: '${REGION}'}\""), "${REGION} is not filled in"),
@@ -54,6 +48,20 @@ MISTAKES = [
     (step('set = { "parameters.a" = 1 }'), "without parameters. in front"),
     (step('set = { ids = ["{body.id}"] }'), "not filled in inside a list"),
 ]
+HARMLESS = [
+    (to("kafka://h", 'name = "Q", expire_after = "1h"'), "expire_after has no effect on Q"),
+    (to("kafka://h") + '\ndedupe = "id"', "rules.r.dedupe: has no effect"),
+    (COPY + 'timezone = "Europe/Paris"', "rules.r.timezone: has no effect"),
+    (COPY + 'schedule = "0 6 * * *"\nretry = { timezone = "Europe/Paris" }', "retry.timezone: has no effect"),
+    (COPY + 'retry = { schedule = "0 6 * * *", jitter = 0.5 }', "retry.jitter: has no effect"),
+    (COPY + 'mode = "keyed"\ngroup_by = "\'customer\'"', "is the same for every message"),
+]
+
+
+@pytest.mark.parametrize(("text", "fault"), HARMLESS, ids=[fault for _, fault in HARMLESS])
+def test_a_key_without_effect_fails_check_and_stops_no_rule(faults, loaded, text, fault):
+    assert fault in "\n".join(faults(text, thorough=True))
+    assert loaded(text).rules
 
 
 @pytest.mark.parametrize(("text", "fault"), MISTAKES, ids=[fault for _, fault in MISTAKES])
