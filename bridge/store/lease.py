@@ -19,8 +19,6 @@ from bridge.store.rows import storable
 from bridge.store.schema import instances, messages, now, rules
 from bridge.store.watch import Watcher
 
-__all__ = ["LEASE", "Lease", "has_died"]
-
 i, m = instances, messages
 LEASE = 6.0
 _LIVE = sa.select(i.c.id).where(i.c.ended.is_(None))
