@@ -71,7 +71,8 @@ def render(release, folder, ports):
         if variant.stamp:
             rule["steps"].append({"set": {"stamp": variant.stamp}})
         if variant.drops:
-            rule["steps"].append({"drop_unless": f"colour <> '{variant.drops}'"})
+            # No message has a priority, and JMS then takes it to be 4.
+            rule["steps"].append({"drop_unless": f"colour <> '{variant.drops}' AND JMSPriority <= 4"})
 
         rule["from"] = _queue(flow, SOURCES[flow], variant, folder)
         if variant.queue != "in place":

@@ -19,6 +19,7 @@ class Row(NamedTuple):
 class File:
     def __init__(self, path):
         self.path = path
+        self._table = "bridge_messages"
 
     @contextmanager
     def connect(self):
@@ -50,16 +51,18 @@ class File:
 
     def take(self, *queues):
         """Consumes those queues. Returns the parameters and body of each message, oldest first."""
-        where = f"FROM bridge_messages WHERE state = 'ready' AND queue IN ({','.join('?' * len(queues))})"
+        where = f"FROM {self._table} WHERE state = 'ready' AND queue IN ({','.join('?' * len(queues))})"
         with self.connect() as connection:
             if not connection.execute(f"SELECT 1 {where} LIMIT 1", queues).fetchall():
                 return []
             rows = connection.execute(f"DELETE {where} RETURNING id, parameters, body", queues).fetchall()
         return [(json.loads(parameters), body) for _, parameters, body in sorted(rows)]
 
-    def rename_table(self, old, new):
+    def rename_table(self, name):
+        """Under another name the bridge cannot use the table, but `take` still can."""
         with self.connect() as connection:
-            connection.execute(f"ALTER TABLE {old} RENAME TO {new}")
+            connection.execute(f"ALTER TABLE {self._table} RENAME TO {name}")
+        self._table = name
 
     def copy_to(self, other):
         """SQLite's online backup, which is also what `.restore` in its shell does."""

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from tests.model.steps import Planner
@@ -31,9 +31,10 @@ def run_seed(seed, steps=STEPS, patience=PATIENCE):
 
 
 def run_seeds(seeds, at_once, **options):
-    """Yields each seed with its result. A run mostly waits, so several go side by side."""
+    """Yields each seed with its result, as it ends. A run mostly waits, so several go side by side."""
     pool = ThreadPoolExecutor(at_once)
     try:
-        yield from zip(seeds, pool.map(lambda seed: run_seed(seed, **options), seeds), strict=True)
+        runs = {pool.submit(run_seed, seed, **options): seed for seed in seeds}
+        yield from ((runs[run], run.result()) for run in as_completed(runs))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,10 @@ FAULTS = {
         r"order: .* was overtaken",
         ("store/ordered.py", 'connection.scalar(select, {"lane": lanes.staged}) is not None', "False"),
     ),
+    "filter on an unset header": (
+        r"promise 1: .* is lost",
+        ("filters/names.py", "JMS_DEFAULTS.get(name)", "None"),
+    ),
     "silent orphans": (
         r"promise 6: rows that no rule reads",
         ("engine/upkeep.py", "orphans(self.database, config, by_rows)", "[]"),
@@ -62,14 +67,22 @@ def test_the_model_finds_a_fault_that_is_put_back(fault, tmp_path):
         assert text.count(right) == 1, f"bridge/{file} has changed, so this fault needs a new patch"
         (package / file).write_text(text.replace(right, wrong))
 
+    found, output = _search(report, tmp_path)
+    assert found, output
+    print(re.findall(r"seed \d+ failed", output)[-1], found, sep=": ")
+
+
+def _search(report, folder):
+    """Runs seeds until one gives that report. Returns its line or None, and the output so far."""
+    arguments = [sys.executable, "-m", "tests.model", "--seeds", str(SEEDS), "--patience", "20", "--keep-going"]
+    env, output = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder)}, ""
     # Python looks in the working directory first, so it imports the copy.
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.model", "--seeds", str(SEEDS), "--patience", "20"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    found = re.search(f"^({report}).*", done.stdout, re.MULTILINE)
-    assert found, done.stdout + done.stderr
-    print(re.search(r"seed \d+ failed", done.stdout)[0], found[0], sep=": ")
+    with subprocess.Popen(arguments, cwd=folder, env=env, stdout=subprocess.PIPE, text=True, process_group=0) as model:
+        try:
+            for line in model.stdout:
+                output += line
+                if re.match(report, line):
+                    return line.strip(), output
+            return None, output
+        finally:
+            os.killpg(model.pid, signal.SIGKILL)  # with the instances of the seeds that are still running

@@ -74,10 +74,7 @@ class World:
     def look(self):
         """Reads the places in the direction in which messages move, so that none can slip past. Raises on a breach."""
         rows = [*self.files["shop.db"].rows(), *self.files["bridge.db"].rows()]
-        copies = self.files["bridge.db"].take("red", "blue")
-        if "copy" not in self.model.down:
-            copies += self.files["sink.db"].take("copied")
-        for copy in copies:
+        for copy in [*self.files["bridge.db"].take("red", "blue"), *self.files["sink.db"].take("copied")]:
             self.model.deliver(*copy)
         self.model.see(rows)
         assert not self.model.breaches, "\n".join(list(dict.fromkeys(self.model.breaches))[:10])
@@ -162,13 +159,13 @@ class World:
     def begin_outage(self, flow, how):
         self.model.begin_outage(flow)
         if flow == "copy":
-            self.files["sink.db"].rename_table("bridge_messages", "away")
+            self.files["sink.db"].rename_table("away")
         elif how == "refused":
             self.services[flow].refuse()
 
     def end_outage(self, flow):
         if flow == "copy":
-            self.files["sink.db"].rename_table("away", "bridge_messages")
+            self.files["sink.db"].rename_table("bridge_messages")
         else:
             self.services[flow].listen()
         self.model.down.remove(flow)
