@@ -199,7 +199,9 @@ def deal(seed, total, kinds, size=30):
     for first in range(0, total, size):
         allowed = [kind for kind in kinds if len(rounds) % 2 == 0 or kind not in RESTARTS] or kinds
         weights = [WEIGHTS[kind] * (2 if kind in RESTARTS else 1) for kind in allowed]
-        rounds.append(dice.choices(allowed, weights, k=min(size, total - first)))
+        drawn = dice.choices(allowed, weights, k=min(size, total - first))
+        # An operator's acts wait for each other, so they start early enough to end with the round's faults.
+        rounds.append(sorted(drawn, key=lambda kind: dice.random() * (0.6 if hasattr(Changes, kind) else 1)))
     # Chance may leave out a rare kind. Each takes the place of one fault of the commonest kind in the first round.
     for kind in kinds:
         if not any(kind in each for each in rounds):

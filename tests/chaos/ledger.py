@@ -34,6 +34,11 @@ class Flow:
         return self.destination in ("postgres", "topic") and self.source != "rabbitmq"
 
     @property
+    def partitions(self):
+        """Its source keeps order only within each."""
+        return 4 if self.source == "kafka" and self.mode != "failover" else 1
+
+    @property
     def has_503(self):
         """A message that always draws 503 rightly holds up an ordered rule, so only shared ones get such messages."""
         return self.destination == "http" and self.mode == "shared"
@@ -78,7 +83,7 @@ class Account:
         """Messages of one group must first arrive in order. The group is the one that all modes in force agree on."""
         if self.flow.mode == "shared" or number in self.excused:
             return None
-        return "all" if self.modes == {"failover"} else lane(number)
+        return "all" if self.modes == {"failover"} and self.flow.partitions == 1 else lane(number)
 
 
 class Ledger:

@@ -121,7 +121,7 @@ class Rig:
         return f"{self.prefix}-{flow.name}"
 
     def create_topic(self, flow):
-        self.brokers["kafka"].create_topic(self.queue(flow), 1 if flow.mode == "failover" else 4)
+        self.brokers["kafka"].create_topic(self.queue(flow), flow.partitions)
 
     def addresses(self, ports):
         """The variables that the config names, with these ports in place of the servers' own."""

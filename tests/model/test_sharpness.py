@@ -51,7 +51,7 @@ FAULTS = {
     ),
     "silent orphans": (
         r"promise 6: rows that no rule reads",
-        ("engine/upkeep.py", "orphans(self.database, config, by_rows)", "[]"),
+        ("engine/orphans.py", "in totals.items()", "in ()"),
     ),
 }
 

@@ -202,16 +202,18 @@ class World:
         self.files["bridge.db"].copy_to(self.files["backup.db"])
 
     def restore(self):
-        """Under the live instances. A message may be gone unless the backup has it or its source holds it unclaimed."""
-        messages = self.model.messages
-        saved = [messages[row.label] for row in self.files["backup.db"].rows()]
+        """Under the live instances. A message may be gone unless the backup or its source holds it unclaimed.
+
+        A claimed row may have been copied before the restore, which undoes the copy, and be acknowledged after it.
+        """
+        messages, backup = self.model.messages, self.files["backup.db"].rows()
         for message in messages.values():
             message.met_restore = True
-        self.model.note_waiting(saved)
+        self.model.note_waiting([messages[row.label] for row in backup])
         self.model.run([{"events": replace(each["events"], subscribes_blue=False)} for each in self.releases.values()])
         self.model.run(self.releases.values())
         self.files["backup.db"].copy_to(self.files["bridge.db"])
-        safe = {*saved, *(messages[row.label] for row in self.files["shop.db"].rows() if not row.is_claimed)}
+        safe = {messages[row.label] for row in (*backup, *self.files["shop.db"].rows()) if not row.is_claimed}
         for message in messages.values():
             message.may_be_gone |= message not in safe
 
