@@ -95,13 +95,17 @@ class Outage:
             return False
         alone = not isinstance(error, Unknown) or delivery.key in self._twice
         # Once a whole round has been refused, the message that passed says nothing about the destination any more.
-        if alone and not self.is_certain and self._doubts.get(delivery.key, self.recoveries) < self.recoveries:
+        if alone and not self.is_certain and self._is_passed(delivery):
             self.clear([delivery])
             self.has_blamed = True
             return True
         if blamed_before and not isinstance(error, Unknown):
             self._culprits.add(delivery.key)
         return False
+
+    def _is_passed(self, delivery: Delivery) -> bool:
+        """Whether another message has been delivered since this one failed."""
+        return self._doubts.get(delivery.key, self.recoveries) < self.recoveries
 
     def note(self, deliveries: Sequence[Delivery], error: Unavailable, now: float) -> None:
         """These, if any, met an outage and will wait."""
@@ -114,7 +118,8 @@ class Outage:
             if max(len(self._doubts), len(self._tries)) > MAX_DOUBTS:
                 self._doubts, self._singly, self._twice, self._tries, self._culprits = {}, set(), set(), {}, set()
             for delivery in deliveries:
-                if isinstance(error, Unknown) and delivery.key in self._singly:
+                # A second break counts against a message only if another has passed since the first.
+                if isinstance(error, Unknown) and delivery.key in self._singly and self._is_passed(delivery):
                     self._twice.add(delivery.key)
                 elif isinstance(error, Unknown) or delivery is not self.scout:
                     # A scout's turn may come hours later, and in another outage.

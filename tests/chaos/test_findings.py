@@ -80,4 +80,14 @@ def test_two_broken_connections_in_a_row_are_not_blamed_on_a_message():
     outage.end(proven=True)
     assert not outage.blames(unlucky, broke, blamed_before=False)
     outage.note([unlucky], broke, 1)
+    assert not outage.blames(unlucky, broke, blamed_before=False)  # the second outage still lasts
+    outage.end(proven=True)
     assert outage.blames(unlucky, broke, blamed_before=False)
+
+
+def test_connections_that_break_within_one_outage_count_as_one_against_a_message():
+    outage, broke, unlucky = Outage(), Unknown("the broker closed the connection"), Delivery(Message(b"1"))
+    outage.note([unlucky], broke, 0)
+    outage.note([unlucky], broke, 1)
+    outage.end(proven=True)
+    assert not outage.blames(unlucky, broke, blamed_before=False)
