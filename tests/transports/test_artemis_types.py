@@ -71,9 +71,9 @@ def test_nothing_is_guessed_while_the_broker_cannot_be_asked(artemis, jms, name)
         source._impostors = Impostors(behind_proxy, counters)
         proxy.target = closed.getsockname()[1]
         with reading(source), closing(counters):
-            with pytest.raises(Unavailable, match="does not tell whether") as raised:
+            with pytest.raises(Unavailable, match="cannot ask Artemis") as raised:
                 eventually(lambda: source.take(10, 10**6))
-            assert not isinstance(raised.value, Down)
+            assert not isinstance(raised.value, Down) and "permission" not in str(raised.value)
             proxy.target = artemis.port
             assert [delivery.message.text() for delivery in consume(source)] == ["text"]
 

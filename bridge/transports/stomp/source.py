@@ -15,6 +15,7 @@ from bridge.transports.stomp.settings import StompQueue
 from bridge.transports.stomp.subscription import Subscription, is_redelivered
 
 _BEHIND_OBJECT = "it shows no body, and an ObjectMessage in this subscription keeps the broker from telling more"
+_CANNOT_ASK = "cannot ask Artemis about the messages that it is delivering"
 _DISK_FULL = "AMQ229119"
 _LINE_WAITS = "the rule keeps order, so every message behind this one waits until it is removed"
 
@@ -103,7 +104,9 @@ class StompSource(Source):
             impostors = self._impostors.among(frames, self._exclusive) if intake.on_artemis else {}
         except Broken as error:  # the subscription stays, since a reconnect would count as a delivery
             subscription.put_back(frames)
-            raise Unavailable(f"{self._settings.key}: {artemis.UNVERIFIED}: {error}") from None
+            is_declined = isinstance(error, Refused | Silent) or _DISK_FULL in str(error)
+            reason = artemis.UNVERIFIED if is_declined else _CANNOT_ASK
+            raise Unavailable(f"{self._settings.key}: {reason}: {error}") from None
         try:
             deliveries = self._read(subscription, frames, impostors, size)
         except Broken as error:
