@@ -10,7 +10,7 @@ from bridge.contracts import BridgeError, Delivery, Done, Down
 from bridge.transports.queue import SourceContext
 from bridge.transports.stomp.connection import private_connection
 from bridge.transports.stomp.management import managing
-from tests.support import hand_over, make_queue, reading
+from tests.support import eventually, hand_over, make_queue, reading
 from tests.transports.test_stomp import drain, numbered, numbers, plain_url, post
 
 
@@ -63,7 +63,8 @@ def test_each_way_to_name_a_queue_on_another_address_reaches_it(artemis, admin, 
     for form in forms:
         with reading(source := make_queue(artemis.url, form).source()) as take:
             identities.add(take(1)[0].identity)
-            assert source.backlog() == 300
+            # The broker counts a message twice while it moves from the queue to a consumer.
+            eventually(lambda source=source: source.backlog() == 300)
     assert len(identities) == 1 and admin.queues(name) == [f"{name}.erp"]
 
 
@@ -98,6 +99,23 @@ def test_the_second_queue_that_an_earlier_send_created_is_named(artemis, admin, 
     admin.create(name, f"{name}.erp")
     post(make_queue(artemis.url, name, verify_routing=False), numbered(2))
     assert "has several queues" in refusal(make_queue(artemis.url, name))
+    with pytest.raises(Down, match=f"write name = '{name}::{name}' or '{name}::{name}.erp'"):
+        drain(make_queue(artemis.url, name))
+    assert len(drain(make_queue(artemis.url, f"{name}::{name}"))) == 1
+
+
+def test_check_creates_no_queue_that_would_take_the_messages_of_another(artemis, admin, name, site):
+    admin.create(name, f"{name}.erp")
+    site.configure(f"""
+        [rules.misspelt]
+        from = {{ url = "{artemis.url}", name = "{name}::{name}.epr" }}
+        to = {{ url = "{artemis.url}", name = "{name}::{name}.crm" }}
+        [rules.unverified]
+        from = {{ name = "IN" }}
+        to = {{ url = "{artemis.url}", name = "{name}", verify_routing = false }}
+    """)
+    assert site.cli("check", "--connect").stderr.count(f"a share of the messages that go to {name}.erp") == 3
+    assert admin.queues(name) == [f"{name}.erp"]
 
 
 @pytest.mark.parametrize(

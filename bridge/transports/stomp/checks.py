@@ -48,24 +48,29 @@ def check_destination(settings: StompQueue) -> list[str]:
                 with contextlib.closing(routing.RouteCheck(connection, settings, lambda frames: None)) as check:
                     route = check.route
                 warnings = _artemis_warnings(connection, route, "destination")
+                rival = _rival_warning(connection, route)
             else:
-                route = routing.as_written(settings)
+                route, rival = routing.as_written(settings), None
                 warnings = ["verify_routing is false, so a message that no queue takes counts as delivered"]
                 with contextlib.suppress(Refused), private_connection(settings) as other:
                     warnings += _artemis_warnings(other, route, "destination")
+                    rival = _rival_warning(other, route)
+            if rival:
+                return [*warnings, rival]
             with _trying(settings, f"send to {route.destination}"):
                 _send(connection, {"destination": route.destination, "destination-type": route.routing_type})
             return warnings
 
 
 def _check_artemis_source(connection: Connection, settings: StompQueue, context: SourceContext) -> list[str]:
-    route, exists = routing.as_written(settings), False
+    route, exists, rival = routing.as_written(settings), False, None
     try:
         with private_connection(settings) as other:
             with managing(other) as management:
                 route = routing.resolve(management, settings, "source")
                 exists = bool(routing.queues_with(management, "name", route.queue))
             warnings = _artemis_warnings(other, route, "source")
+            rival = None if exists else _rival_warning(other, route)
     except (Refused, ValueError) as error:
         if settings.verify_text:
             raise Refused(f"{artemis.UNVERIFIED}: {error}") from None
@@ -73,6 +78,8 @@ def _check_artemis_source(connection: Connection, settings: StompQueue, context:
     if settings.topic is not None and not exists:
         # A subscription that this check made would keep messages from now on, whether or not the rule ever runs.
         warnings.append(f"the rights to create and read the subscription {route.queue} were not tried")
+    elif rival:
+        warnings.append(rival)
     else:
         with _trying(settings, f"read {route.destination}"):
             destination = route._replace(is_qualified=route.is_qualified or settings.topic is not None).destination
@@ -83,6 +90,23 @@ def _check_artemis_source(connection: Connection, settings: StompQueue, context:
             _subscribe(connection, _artemis_look(lock, routing.ANYCAST))
             _send(connection, {"destination": lock, "destination-type": routing.ANYCAST})
     return warnings
+
+
+def _rival_warning(connection: Connection, route: Route) -> str | None:
+    """Says so if using the route would create a queue that takes a share of other queues' messages.
+
+    The check must not create such a queue: if its name is a slip, nobody will ever read it.
+    """
+    with managing(connection) as management, contextlib.suppress(ValueError):
+        queues = routing.queues_with(management, "address", route.address)
+        others = [queue.name for queue in queues if queue.routing_type == routing.ANYCAST]
+        is_new = route.routing_type == routing.ANYCAST and all(queue.name != route.queue for queue in queues)
+        if is_new and others and routing.address_settings(management, route.address).get("autoCreateQueues", True):
+            return (
+                f"the address {route.address} has no queue {route.queue}; the rule would create it, and it would take "
+                f"a share of the messages that go to {min(others)}, so the rights to it were not tried"
+            )
+    return None
 
 
 def _artemis_look(destination: str, routing_type: str) -> dict[str, str]:

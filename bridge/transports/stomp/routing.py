@@ -18,6 +18,7 @@ from bridge.transports.stomp.settings import Role, StompQueue
 
 ANYCAST, MULTICAST = "ANYCAST", "MULTICAST"
 _MOST_QUEUES = 1000
+_NO_SUBSCRIPTION = "it has no subscription yet (a rule that reads the topic creates one when it first runs)"
 _UNCHECKED = "to send all the same and let the broker discard what no queue takes, set verify_routing = false"
 
 
@@ -118,8 +119,9 @@ def resolve(management: Management, settings: StompQueue, role: Role) -> Route:
     if found and route.is_qualified and found[0].address != route.address:
         raise Misnamed(f"the queue {route.queue} is on another address; write name = {found[0].full_name!r}")
     if found and found[0] in anycast and not route.is_qualified:
-        # A queue that the broker made by itself beside the owner's is most likely one that nobody reads.
-        if role == "destination" and found[0].auto_created and len(anycast) > 1:
+        # A queue that the broker made by itself beside the owner's is most likely a mistake. It gets only a share of
+        # the address's messages, so a source would miss the rest, and a destination would split what it sends.
+        if found[0].auto_created and len(anycast) > 1:
             raise Misnamed(_choice(route, anycast))
         return route
     if found:
@@ -176,7 +178,7 @@ def takers(route: Route, queues: list[BrokerQueue]) -> set[int]:
     if sure and not (refusals and route.routing_type == ANYCAST):
         return sure
     filters = [f"{queue.name} has the filter {queue.filter!r:.100}" for queue in offered if queue.filter]
-    nobody = "it has no subscription" if route.routing_type == MULTICAST else "it has no queue"
+    nobody = _NO_SUBSCRIPTION if route.routing_type == MULTICAST else "it has no queue"
     reason = (refusals or filters or [nobody])[0]
     raise Misnamed(f"no queue is sure to take what is sent to {route.destination}: {reason}; {_UNCHECKED}")
 
