@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 
 
 def try_connections(config: Config) -> Iterator[Finding]:
-    """Tries the store, each queue outside it and each SQL lookup, as the rules will use them. Creates nothing."""
+    """Tries the store, each queue outside it and each SQL lookup, as the rules will use them. Leaves no message."""
     queues = [queue for queue in config.queues.values() if not config.in_store(queue)]
     with closing(Context(config)) as context, ThreadPoolExecutor(8) as threads:
         yield from threads.map(lambda queue: _try(context, queue), [None, *queues])

@@ -247,6 +247,23 @@ def test_status_recovers_from_a_store_that_has_lost_its_last_writes(site):
     site.until("work", state="outage")
 
 
+def test_a_rule_is_taken_from_a_holder_that_the_store_does_not_know(each_site):
+    site = each_site
+    write_task(site)
+    task_rule(site, 'mode = "failover"')
+    site.start()
+    with plain_sql(site.store_url) as sql:
+        sql("UPDATE bridge_rules SET holder = 'restored away'")
+
+    def holder():
+        with plain_sql(site.store_url) as sql:
+            return sql("SELECT holder FROM bridge_rules").scalar()
+
+    eventually(lambda: holder() not in (None, "restored away"))
+    site.post("IN", numbered(1))
+    eventually(lambda: seen(site) == [0])
+
+
 RULE = (
     '[queues.{key}]\nurl = "stomp://{host}"\nname = "{name}"\n[rules.{rule}]\nfrom = "{key}"\ntask.http = "http://{to}"'
 )
