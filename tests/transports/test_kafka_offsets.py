@@ -83,6 +83,6 @@ def test_a_new_leader_within_transaction_markers_has_lost_no_record(cut, is_lost
     partition.settle([partition.take(6, 0)[0]])
     partition.reach_end(9)
     partition.out_of_range = CUT.format(cut)
-    partition.come_back_in_range(Span(0, 20))
+    partition.fit_into(Span(0, 20))
     position = partition.position()
     assert (position.offset, position.reset_at > 0, position.skipped) == (cut, is_lost, 0)

@@ -14,7 +14,11 @@ from bridge.contracts import BridgeError, ConfigError
 from bridge.secrets import Url
 from bridge.store import schema
 from bridge.store.database import Database
-from bridge.transports.kafka.cluster import connected
+from bridge.store.positions import Position, Reader
+from bridge.transports.kafka.cluster import Span, connected
+from bridge.transports.kafka.locator import Locator
+from bridge.transports.kafka.partition import Partition
+from bridge.transports.kafka.seek import seek
 from bridge.transports.queue import SourceContext
 from tests.support import eventually, make_queue, reading
 from tests.transports.kafka_admin import commit_of, delete_group, delete_records, recreate, set_offset
@@ -158,6 +162,22 @@ def test_deleted_records_are_counted_once_and_transaction_gaps_are_not(topic, tm
     assert (read(q, tmp_path), skipped(tmp_path)) == ([], [5])
 
 
+def test_neither_a_reset_nor_a_seek_hides_records_that_were_deleted_unread(topic, tmp_path):
+    q = topic()
+    put(q, numbers(2))
+    read(q, tmp_path)
+    put(q, numbers(5, 2))
+    set_offset(q, 3)
+    delete_records(q, 6)
+    assert (bodies(read(q, tmp_path)), skipped(tmp_path)) == ([b"6"], [3])
+
+    put(q, numbers(3, 7))
+    delete_records(q, 9)
+    with open_store(tmp_path) as store:
+        seek(Locator(q, SourceContext("rule", store)), "earliest", 30)
+    assert (bodies(read(q, tmp_path)), skipped(tmp_path)) == ([b"9"], [5])
+
+
 def test_a_log_that_is_shorter_than_the_position_is_read_again_from_its_end(topic, tmp_path):
     q = topic()
     put(q, numbers(3))
@@ -234,6 +254,29 @@ def test_records_that_were_unread_when_their_topic_was_deleted_raise_the_alert(k
         with reading(source) as take:
             assert bodies(take(6)) == numbers(6)
     assert skipped(tmp_path) == [3]
+
+
+def test_a_deleted_topic_raises_the_alert_before_it_is_made_again(topic, tmp_path):
+    q = topic()
+    put(q, numbers(5))
+    with open_store(tmp_path) as store:
+        source = q.source_for(SourceContext("rule", store))
+        with reading(source) as take:
+            source.ack(take(2))
+            admin = AdminClient(plain(q))
+            admin.delete_topics([q.name])[q.name].result(30)
+            assert "deleted" in eventually(lambda: raised(lambda: source.take(0, 0)))
+        assert skipped(tmp_path) == [3]
+        with reading(source):
+            assert skipped(tmp_path) == [3]
+
+
+@pytest.mark.parametrize(("offset", "assigned_at", "lost"), [(2, 5, 3), (5, 5, 0), (9, 9, 0), (12, 9, 0)])
+def test_a_partition_is_never_assigned_outside_its_log(offset, assigned_at, lost):
+    partition = Partition(Reader("cluster", "group", "topic", "id"), 0, Position(offset, leader_epoch=0), None)
+    partition.fit_into(Span(5, 9))
+    assert (partition.assign_at, partition.position().skipped) == (assigned_at, lost)
+    assert partition.taken == offset + lost
 
 
 def test_two_rules_cannot_share_a_group_by_spelling_the_cluster_differently(topic, tmp_path):

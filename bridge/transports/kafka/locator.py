@@ -77,7 +77,9 @@ class Locator:
                 first = Position(starts[n], began=starts[n], former_end=end if is_inherited else 0)
                 position = resume(n, committed, saved, is_fresh=is_fresh) or first
             elif stored:
-                position = reset(min(max(start, commits[n].offset), end), stored)
+                # Unread records that Kafka has deleted stay ahead of the position, so that they raise their alert.
+                oldest = min(start, stored.offset)
+                position = reset(min(max(oldest, commits[n].offset), end), stored)
             elif past.upgraded:
                 position = Position(commits[n].offset, began=commits[n].offset, former_end=end)
             else:
@@ -115,10 +117,10 @@ class Locator:
             raise Down(f"{self.queue.key}: {cluster.fault}")
         reader = self.reader(cluster, topic)
         self.require_id(topic)
+        self.tell_of_unread(reader)
         if topic is None:  # all that the topic will ever hold is new
             self._begin_in_store(reader, {0: Position(0)})
             return
-        self._tell_of_unread(reader)
         located = self.locate(cluster, topic)
         new = {n: at.position for n, at in located.items() if not (at.stored or at.committed or at.is_foreign)}
         if len(new) == len(located) and self._past and self._past.in_cluster:
@@ -128,7 +130,8 @@ class Locator:
         if new:
             cluster.commit(self.queue, [marked(reader, n, saved.get(n, position)) for n, position in new.items()])
 
-    def _tell_of_unread(self, reader: Reader) -> None:
+    def tell_of_unread(self, reader: Reader) -> None:
+        """Raises the alert if the topic that the source last read is gone, and had unread records."""
         (topic_id, count), self.left_unread = self.left_unread, ("", 0)
         if count and topic_id != reader.topic_id and (context := self.context):
             log.error("the topic was deleted before all its records were read", queue=self.queue.label, records=count)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -66,6 +66,8 @@ class Member:
         self._bytes = 0
         self._partitions: dict[int, Partition] = {}
         self._revoked: dict[int, Partition] = {}  # between a revocation and the next assignment
+        self._assigned: dict[int, Partition] = {}  # the last assignment, also after it has been revoked
+        self._fetched: dict[int, int] = {}  # how far each partition was fetched when the buffer was last emptied
         self._keeper = Keeper(locator, self._partitions)
         self._revocations = 0
         self.has_joined = self._leaving = self._paused = False
@@ -113,6 +115,18 @@ class Member:
     def partitions(self) -> dict[int, Partition]:
         with self._changed:
             return dict(self._partitions)
+
+    def count_unread(self, ends: Mapping[int, int]) -> int:
+        """Counts the unsettled offsets of the last assignment, up to these ends or as far as it was fetched.
+
+        The deletion of a topic can revoke its partitions before the member has noticed that deletion.
+        """
+        with self._changed:
+            self._note_fetched()
+            return sum(
+                max(0, max(ends.get(n, 0), self._fetched.get(n, 0), held.taken) - held.position().offset)
+                for n, held in self._assigned.items()
+            )
 
     def leave(self) -> None:
         with self._changed:
@@ -240,13 +254,13 @@ class Member:
 
     def _come_back_in_range(self) -> None:
         """librdkafka stops fetching a partition whose offset is outside the log, until it is assigned again."""
-        if stopped := [number for number, held in self._partitions.items() if held.out_of_range]:
-            logs = self._patiently(lambda: self._cluster.spans(self._queue.name, stopped))
+        if any(held.out_of_range for held in self._partitions.values()):
+            logs = self._patiently(lambda: self._cluster.spans(self._queue.name, list(self._partitions)))
             self._check_id(0)
             with self._changed:
                 self._unbuffer()
-                for number in stopped:
-                    self._partitions[number].come_back_in_range(logs[number])
+                for number, held in self._partitions.items():
+                    held.fit_into(logs[number])
             self._assign()
 
     def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
@@ -266,7 +280,10 @@ class Member:
                     held = Partition(reader, number, self._locator.take_over(number, at), at.stored)
                 partitions[number] = held
             with self._changed:
+                for number, held in partitions.items():
+                    held.fit_into(located[number].log)
                 self._partitions.update(partitions)
+                self._assigned = partitions
             if any(at.is_foreign for at in located.values()):
                 # Before any record is delivered, or after a crash the same reset would be obeyed a second time.
                 self._keeper.commit_now(consumer)
@@ -305,6 +322,10 @@ class Member:
             self._partitions.clear()
         self._revocations += 1
 
+    def _note_fetched(self) -> None:
+        self._fetched |= {each.partition(): each.offset() + 1 for each in self._buffer if each.error() is None}
+
     def _unbuffer(self) -> None:
+        self._note_fetched()
         self._buffer.clear()
         self._bytes = 0

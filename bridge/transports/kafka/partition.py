@@ -68,7 +68,14 @@ class Partition:
         self.open.add(marks)
         self.settle(marks)
 
-    def come_back_in_range(self, held: Span) -> None:
+    def fit_into(self, held: Span) -> None:
+        """Keeps the next assignment within the log: librdkafka refuses to seek once a fetch has failed outside it."""
+        if self.out_of_range or self.taken < held.start:
+            self._come_back_in_range(held)
+        else:
+            self._short_end = held.end if self.taken > held.end and self.base.leader_epoch >= 0 else None
+
+    def _come_back_in_range(self, held: Span) -> None:
         """Goes on from the nearest offset that skips nothing of what the partition holds."""
         cause, self.out_of_range = self.out_of_range or "", None
         asked, self._short_end = self._short_end is not None, None

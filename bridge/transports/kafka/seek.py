@@ -31,7 +31,12 @@ def seek(locator: Locator, to: Target, timeout: float) -> tuple[list[Moved], boo
             offsets = cluster.stable_ends(queue.name, topic.partitions)
         else:
             offsets = cluster.offsets_at(queue.name, topic.partitions, to)
-        targets = {n: reset(offsets[n], at.position, at.stored, at.committed) for n, at in located.items()}
+        targets = {}
+        for n, at in located.items():
+            # Going to the oldest record passes over nothing, so unread ones that Kafka has deleted raise their alert.
+            is_oldest = to != "latest" and offsets[n] == at.log.start
+            offset = min(offsets[n], at.position.offset) if is_oldest else offsets[n]
+            targets[n] = reset(offset, at.position, at.stored, at.committed)
         commits = [marked(reader, n, position) for n, position in targets.items()]
 
         # Another program's commit would count as a later reset, so it must be replaced first.

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from confluent_kafka import KafkaException
 
@@ -72,9 +72,15 @@ class KafkaSource(Source):
 
     def _count_unread(self) -> None:
         """If the topic has been deleted, nothing else can tell afterwards how much of it was lost."""
-        if (topic := self._member.topic) and (partitions := self._member.partitions()):
-            unread = [max(self._ends.get(n, 0), held.taken) - held.position().offset for n, held in partitions.items()]
-            self._locator.left_unread = topic.id, sum(max(0, count) for count in unread)
+        member, locator, cluster = self._member, self._locator, self._cluster
+        if not (member.topic and member.has_joined):
+            return
+        locator.left_unread = member.topic.id, (count := member.count_unread(self._ends))
+        if count and member.fault and not cluster.fault:  # a paused rule may not open its source again
+            with suppress(KafkaException):
+                reader = locator.reader(cluster, cluster.topic(self._queue.name, PING))
+                if reader.topic_id != member.topic.id:
+                    locator.tell_of_unread(reader)
 
     def drained(self) -> bool:
         """Deleted records count as work left until their alert is in the store."""
