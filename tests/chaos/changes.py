@@ -137,7 +137,7 @@ class Changes:
             with self._store_closed(live) as server:
                 server.execute(f"ALTER DATABASE {live} RENAME TO {live}_lost")
                 server.execute(f"ALTER DATABASE {live}_lost ALLOW_CONNECTIONS true")
-                rig.ledger.note_restore(backup, _labels(f"{url}_lost") - saved)
+                rig.ledger.note_restore(backup, _labels(f"{url}_lost") - saved, _labels(f"{url}_lost", rig.prefix))
                 server.execute(f"ALTER DATABASE {live}_backup RENAME TO {live}")
                 server.execute(f"DROP DATABASE {live}_lost WITH (FORCE)")
 
@@ -153,8 +153,9 @@ class Changes:
             server.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
 
 
-def _labels(url):
-    """The flow and the number of every message that a database holds."""
+def _labels(url, queue="%"):
+    """The flow and the number of every message that a database holds, in one queue or in all."""
     with psycopg.connect(url) as connection:
-        starts = connection.execute("SELECT substr(body, 1, 50) FROM bridge_messages").fetchall()
+        select = "SELECT substr(body, 1, 50) FROM bridge_messages WHERE queue LIKE %s"
+        starts = connection.execute(select, [queue]).fetchall()
     return {b" ".join(start.split(b" ")[:2]) for (start,) in starts}

@@ -67,6 +67,7 @@ class Account:
     delivered: set = field(default_factory=set)
     buried: set = field(default_factory=set)  # dead for their planned reason
     excused: dict = field(default_factory=dict)  # may never arrive, by the operator's act: "dropped" or "gone"
+    undone: set = field(default_factory=set)  # a restore took their first copy out of the destination
     spare: Counter = field(default_factory=Counter)  # further copies that resets and restores allow
     highest: dict = field(default_factory=dict)  # delivered so far, by group
     counts: Counter = field(default_factory=Counter)
@@ -81,7 +82,7 @@ class Account:
 
     def group(self, number):
         """Messages of one group must first arrive in order. The group is the one that all modes in force agree on."""
-        if self.flow.mode == "shared" or number in self.excused:
+        if self.flow.mode == "shared" or number in self.excused or number in self.undone:
             return None
         return "all" if self.modes == {"failover"} and self.flow.partitions == 1 else lane(number)
 
@@ -202,14 +203,19 @@ class Ledger:
                 for name, account in self.accounts.items()
             }
 
-    def note_restore(self, backup, vanished):
-        """What had not arrived by the backup may come twice. `vanished` has the bodies of the rows that it lacks."""
+    def note_restore(self, backup, vanished, undone=()):
+        """What had not arrived by the backup may come twice. `vanished` has the bodies of the rows that it lacks.
+
+        `undone` has those of the copies that lay unread in the store. Their second copy may come out of order.
+        """
         with self.lock:
             for name, (sent, unsettled) in backup.items():
                 account = self.accounts[name]
                 account.spare.update([*unsettled, *range(sent, account.sent)])
             for account, number in map(self.identify, vanished):
                 account.excuse([number], "gone")
+            for account, number in map(self.identify, undone):
+                account.undone.add(number)
 
     def mend_service(self):
         for account in self.accounts.values():

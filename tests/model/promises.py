@@ -165,6 +165,8 @@ class Model:
         """Two messages keep their order if every config in force meanwhile put them in one group."""
         if message.may_be_gone or (message.met_restore and message.may_be_discarded):
             return
+        if message.met_restore and message.flow == "events":
+            return  # its copy goes to the store, so the restore may have undone an earlier one that was in order
         if message.met_restore and message.failures + message.outages >= ATTEMPTS:
             return  # the restore may have brought it back from the dead letters
         for later in self.messages.values():
