@@ -1,13 +1,11 @@
 """Finds rows in the store that no rule will read."""
 
-import os
-import socket
 from collections.abc import Mapping
 
 from bridge.config import Config
 from bridge.config.model import ALERTS, staged, unstaged
 from bridge.display import plural
-from bridge.engine.profiles import summary_of
+from bridge.engine.profiles import is_deleted, summary_of
 from bridge.store import registry
 from bridge.store.alerts import Condition
 from bridge.store.counts import Counts
@@ -60,4 +58,4 @@ def _may_run_again(stopped: RegisteredConfig, newer: list[ConfigSummary]) -> boo
     summary = stopped.summary
     if any(each.file == summary.file or (set(each.read) - {ALERTS}) & set(summary.read) for each in newer):
         return False
-    return summary.host != socket.gethostname() or os.path.exists(summary.path)
+    return not is_deleted(summary.file)

@@ -6,6 +6,7 @@ which it inherits from the recorded rule that it agrees with on enough of its tr
 """
 
 import hashlib
+import os
 import re
 import socket
 import uuid
@@ -58,6 +59,16 @@ def _target(config: Config, rule: Rule, *, with_server: bool) -> str:
     return _digest(place, rule.handling, str(rule.folder) if rule.runs_code else None)
 
 
+def file_of(config: Config) -> str:
+    return f"{socket.gethostname()}:{config.path}"
+
+
+def is_deleted(file: str) -> bool:
+    """Whether a config file, named as `file_of` does, is known to be gone. One on another host never is."""
+    host, _, path = file.partition(":")
+    return host == socket.gethostname() and not os.path.exists(path)
+
+
 def profiles_of(config: Config) -> list[Profile]:
     return [profile_of(config, rule) for rule in config.rules.values()]
 
@@ -72,7 +83,7 @@ def profile_of(config: Config, rule: Rule) -> Profile:
         rule=rule.name,
         queue=rule.queue,
         in_store=in_store,
-        file=f"{socket.gethostname()}:{config.path}",
+        file=file_of(config),
         text=_digest(rule.text),
         source=source,
         source_name=source_name,
@@ -123,7 +134,8 @@ def is_same_rule(new: Profile, old: Profile) -> bool:
         return rule and source_name and target
     if new.text == old.text:  # one file can serve unrelated flows through its variables
         return source or target
-    return source or sum(shared) >= 2
+    # The key and the name of a source are often one word, such as IN, so those two alone prove nothing.
+    return source or ((rule or target) and sum(shared) >= 2)
 
 
 def rule_ids(profiles: Sequence[Profile], known: Sequence[Reader]) -> dict[str, str]:

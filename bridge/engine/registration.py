@@ -1,7 +1,8 @@
 """Registers an instance's rules in the store, so that each reads its own rows and no others.
 
-A rule is refused if the name of its rows is in use for another rule. It takes over the rows and the pause that it left
-under an earlier name. If it keeps order, it waits while another instance still runs it with other settings.
+A rule is refused if the name of its rows, or of a queue that it writes to, is in use for another rule. It takes over
+the rows and the pause that it left under an earlier name. If it keeps order, it waits while another instance still runs
+it with other settings.
 """
 
 import time
@@ -15,6 +16,7 @@ from bridge import log
 from bridge.config import Config, Rule
 from bridge.config.model import staged, unstaged
 from bridge.engine.profiles import profiles_of, rule_ids, summary_of
+from bridge.engine.writers import read_refusal, write_refusals, written_queues
 from bridge.store import counts, moves, progress, registry
 from bridge.store.database import Database
 from bridge.store.registry import Profile, Reader
@@ -35,6 +37,7 @@ class _Index:
 
     def __init__(self, connection: sa.Connection) -> None:
         self.readers = registry.all_readers(connection)
+        self.configs = registry.all_configs(connection)
         self.filled = {unstaged(queue) for queue in counts.queues(connection)}
         self.by_id = self._by(lambda reader: reader.rule_id)
         self.by_queue = self._by(lambda reader: reader.profile.queue)
@@ -54,8 +57,9 @@ class Registration:
         self._store = store
         self._summary = summary_of(config)
         self._profiles = profiles_of(config)
-        names = {rule.name for rule in rules}
-        self._wanted = {profile.rule: profile for profile in self._profiles if profile.rule in names}
+        self._config = config
+        self._rules = {rule.name: rule for rule in rules}
+        self._wanted = {profile.rule: profile for profile in self._profiles if profile.rule in self._rules}
         self._obstacles: dict[str, Obstacle] = {}
         self._started: set[str] = set()  # the rules that have been free to work
         self._settled_for: object = None  # the lease and the live configs for which nothing is left to do
@@ -65,8 +69,22 @@ class Registration:
         with self._store.connect(reserved=True) as connection:
             index = _Index(connection)
         ids = rule_ids(self._profiles, index.readers)
-        found = (_refusal(profile, ids[name], token, index) for name, profile in self._wanted.items())
-        return [refusal for refusal in found if refusal]
+        return list(self._refusals(ids, token, index).values())
+
+    def _refusals(self, ids: dict[str, str], token: str | None, index: _Index) -> dict[str, str]:
+        """The reason for each rule that must not start."""
+        writers = {name: written_queues(self._config, rule.target) for name, rule in self._rules.items()}
+        misdirected = write_refusals(self._config, writers, index.readers)
+        refusals = {name: f"{self._rules[name].key}: {refusal}" for name, refusal in misdirected.items()}
+        # A file that has one of this config's rules is a version of this config.
+        versions = {self._summary.file, *(reader.profile.file for id in ids.values() for reader in index.by_id[id])}
+        others = [config for config in index.configs if config.summary.file not in versions]
+        for name, profile in self._wanted.items():
+            is_new = all(reader.rule_id != ids[name] for reader in index.by_queue[profile.queue])
+            taken = read_refusal(profile, others, index.filled) if is_new else None
+            if refusal := _refusal(profile, ids[name], token, index) or taken:
+                refusals[name] = refusal
+        return refusals
 
     def update(self, token: str) -> dict[str, Obstacle]:
         """Brings the store up to date, and returns the rules that must not work. It is cheap if nothing has changed."""
@@ -96,9 +114,10 @@ class Registration:
         missing = [profile for profile in self._wanted.values() if profile not in recorded]
         ids = rule_ids(self._profiles, index.readers) if missing else {}
         pauses = progress.paused_rules(connection)
+        refusals = self._refusals(ids, token, index) if missing else {}
         refused, added = {}, []
         for profile in missing:
-            if refusal := _refusal(profile, ids[profile.rule], token, index):
+            if refusal := refusals.get(profile.rule):
                 refused[profile.rule] = Obstacle("outage", refusal)
                 continue
             added.append((ids[profile.rule], profile))

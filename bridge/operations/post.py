@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ from bridge.config import Topic
 from bridge.contracts import (
     WINDOW_BYTES,
     BridgeError,
+    ConfigError,
     Delivery,
     Destination,
     Down,
@@ -20,9 +21,11 @@ from bridge.contracts import (
     setback_of,
 )
 from bridge.engine.databases import queue_destination
+from bridge.engine.writers import write_refusals, written_queues
 from bridge.message import Message, validate
 from bridge.operations.context import Context
 from bridge.operations.receipts import Receipts, place_of
+from bridge.store import registry
 from bridge.transports.database import SqlQueue
 
 BATCH = 1000
@@ -78,9 +81,15 @@ class _Call:
 
 
 class Poster:
-    """One destination for any number of threads. What they submit at about the same time shares a commit."""
+    """One destination for any number of threads. What they submit at about the same time shares a commit.
 
-    def __init__(self, destination: Destination, receipts: Receipts | None = None) -> None:
+    `admit` is called each time that the destination has been opened, and raises if it must not be written to.
+    """
+
+    def __init__(
+        self, destination: Destination, receipts: Receipts | None = None, admit: Callable[[], None] = lambda: None
+    ) -> None:
+        self._admit = admit
         self._destination = destination
         self._receipts = receipts
         self._using = threading.Lock()
@@ -127,6 +136,7 @@ class Poster:
         self._destination.close()
         fresh: dict[Delivery, _Call] = {}
         self._destination.open(lambda deliveries, outcome: self._report(fresh, deliveries, outcome))
+        self._admit()
         self._calls = fresh
         return fresh
 
@@ -174,8 +184,17 @@ class Posters:
                 target, receipts = config.target(name), None
                 if not isinstance(target, Topic | SqlQueue):
                     receipts = Receipts(databases, f"broker {name}", config.store.dedupe_window, place_of(target))
-                self._posters[name] = Poster(queue_destination(config, databases, target), receipts)
+                destination = queue_destination(config, databases, target)
+                self._posters[name] = Poster(destination, receipts, lambda: self._admit(name))
             return self._posters[name]
+
+    def _admit(self, name: str) -> None:
+        config = self._context.config
+        if queues := written_queues(config, config.target(name)):
+            with self._context.writing.store.connect() as connection:
+                readers = registry.all_readers(connection)
+            if refusals := write_refusals(config, {name: queues}, readers):
+                raise ConfigError(refusals[name])
 
     def post_many(self, name: str, messages: Iterable[Message]) -> int:
         poster, posted = self.to(name), 0

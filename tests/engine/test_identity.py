@@ -90,6 +90,32 @@ def test_two_configs_never_share_retries(site, service):
     assert service.paths == ["/payroll"]
 
 
+def test_no_config_writes_into_the_rows_of_another_configs_rule(site):
+    write_task(site)
+    task_rule(site, queue='url = "sqlite:///payroll.db"')
+    site.drain()
+    copy = '[queues.NEWS]\n[rules.copy]\nfrom = "NEWS"\nto = "T"'
+    site.write("newsletter.toml", f"topics.T.subscriptions.IN = {{}}\n{copy}")
+    for command in (["post", "IN", "--body", "news"], ["run", "--drain"]):
+        refusal = site.cli("-c", "newsletter.toml", *command, status=2).stderr
+        assert "newsletter.toml writes to the database queue 'IN'" in refusal and "bridge.toml" in refusal
+    with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
+        assert not list(sql("SELECT id FROM bridge_messages"))
+
+    site.path.unlink()
+    site.cli("-c", "newsletter.toml", "post", "T", "--body", "news")
+
+
+def test_no_rule_takes_another_configs_database_queue_for_its_own_rows(site):
+    site.write("newsletter.toml", 'queues.NEWS = {}\nqueues.IN = {}\nrules.copy = { from = "NEWS", to = "IN" }')
+    site.cli("-c", "newsletter.toml", "post", "NEWS", "--body", "news")
+    site.drain("-c", "newsletter.toml")
+    write_task(site)
+    task_rule(site, queue='url = "sqlite:///payroll.db"')
+    refusal = site.drain(status=2).stderr
+    assert "newsletter.toml" in refusal and "bridge.toml" in refusal and not seen(site)
+
+
 def test_a_reload_that_would_take_another_rules_rows_is_refused_until_they_are_adopted(site):
     write_task(site, UNTIL_GO)
     task_rule(site, WAITS, queue='url = "sqlite:///shop.db"')
@@ -277,6 +303,7 @@ USUAL = {"key": "IN", "host": "a", "name": "orders", "rule": "send", "to": "erp"
         ("host to", True),
         ("host key rule", True),
         ("name rule to", False),
+        ("host rule to", False),
         ("file key rule to", True),
         ("file host", True),
         ("file name", False),
