@@ -114,6 +114,20 @@ def former_names(config: Config, readers: Sequence[Reader]) -> dict[str, set[str
     return {rule: names[rule_id] for rule, rule_id in rule_ids(profiles_of(config), readers).items()}
 
 
+def namesakes(config: Config, readers: Sequence[Reader]) -> set[tuple[str | None, str]]:
+    """The instance and the name of each rule of another config that shares only its name with a rule of this one."""
+    own_file = file_of(config)
+    suspects = [
+        reader
+        for reader in readers
+        if (rule := config.rules.get(reader.profile.rule))
+        and reader.profile.file != own_file
+        and reader.profile.queue != rule.queue
+    ]
+    ids = rule_ids(profiles_of(config), readers) if suspects else {}
+    return {(each.instance, each.profile.rule) for each in suspects if each.rule_id != ids[each.profile.rule]}
+
+
 def _agreement(new: Profile, old: Profile) -> tuple[bool, ...]:
     """The traits that two rules share, the most telling first."""
     return (

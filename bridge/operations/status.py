@@ -15,7 +15,7 @@ from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
 from bridge.display import span
 from bridge.engine.orphans import by_queue, orphans
-from bridge.engine.profiles import summary_of
+from bridge.engine.profiles import namesakes, summary_of
 from bridge.operations.context import Context, iso
 from bridge.store import counts, overview, registry
 from bridge.store.alerts import Condition
@@ -101,16 +101,20 @@ def _gather(store: Database, config: Config) -> _Facts:
         facts = _Facts(now, instances, _workers_of(store, instances))
     except NoStore:
         return _Facts()
+    with store.connect() as connection:
+        facts.configs = {each.instance: each.summary for each in registry.all_configs(connection)}
+        unrelated = namesakes(config, registry.all_readers(connection))
+    for name, pairs in facts.live.items():
+        facts.live[name] = [(instance, worker) for instance, worker in pairs if (instance.id, name) not in unrelated]
     recent = {instance.id: instance for instance in facts.instances[:50]}
     for worker in sorted(overview.worker_states(store, recent), key=lambda worker: recent[worker.instance].seen_at):
-        facts.last_run[worker.rule] = recent[worker.instance], worker
+        if (worker.instance, worker.rule) not in unrelated:
+            facts.last_run[worker.rule] = recent[worker.instance], worker
     facts.pauses, facts.totals = overview.pauses(store), overview.totals(store)
     for sample in overview.recent_samples(store, 2):  # this minute so far, and the whole one before
         facts.rates[sample.rule] = facts.rates.get(sample.rule, 0) + sample.delivered / (60 + facts.now % 60_000 / 1000)
     by_rows = counts.of_all(store)
     facts.counts, facts.orphans = by_queue(by_rows), orphans(store, config, by_rows)
-    with store.connect() as connection:
-        facts.configs = {each.instance: each.summary for each in registry.all_configs(connection)}
     facts.alerts = overview.latest_alerts(store, 1000, only_open=True)
     return facts
 

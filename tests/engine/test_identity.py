@@ -116,6 +116,14 @@ def test_no_rule_takes_another_configs_database_queue_for_its_own_rows(site):
     assert "newsletter.toml" in refusal and "bridge.toml" in refusal and not seen(site)
 
 
+def test_a_rule_is_not_running_because_another_config_runs_one_of_its_name(site):
+    site.configure('queues.PAYROLL = {}\nrules.send = { from = "PAYROLL", task = "dump" }')
+    site.write("newsletter.toml", 'queues.NEWS = {}\nrules.send = { from = "NEWS", task = { command = ["true"] } }')
+    site.start("-c", "newsletter.toml")
+    eventually(lambda: "idle" in site.cli("-c", "newsletter.toml", "status", "send").stdout)
+    assert "send: stopped: no instance runs it" in site.cli("status", "--check", status=1).stderr
+
+
 def test_a_reload_that_would_take_another_rules_rows_is_refused_until_they_are_adopted(site):
     write_task(site, UNTIL_GO)
     task_rule(site, WAITS, queue='url = "sqlite:///shop.db"')
