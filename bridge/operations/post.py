@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from bridge.config import Topic
+from bridge.config import Config, Topic
+from bridge.config.aliases import with_store_aliases
 from bridge.contracts import (
     WINDOW_BYTES,
     BridgeError,
@@ -184,12 +185,15 @@ class Posters:
                 target, receipts = config.target(name), None
                 if not isinstance(target, Topic | SqlQueue):
                     receipts = Receipts(databases, f"broker {name}", config.store.dedupe_window, place_of(target))
+                # A new store that is written under another spelling would get only the tables of a queue's database.
+                elif isinstance(target, SqlQueue) and target.url.scheme == "sqlite" and databases.is_store(target.url):
+                    config = with_store_aliases(config, {target.url})
+                    target = config.target(name)
                 destination = queue_destination(config, databases, target)
-                self._posters[name] = Poster(destination, receipts, lambda: self._admit(name))
+                self._posters[name] = Poster(destination, receipts, lambda: self._admit(config, name))
             return self._posters[name]
 
-    def _admit(self, name: str) -> None:
-        config = self._context.config
+    def _admit(self, config: Config, name: str) -> None:
         if queues := written_queues(config, config.target(name)):
             with self._context.writing.store.connect() as connection:
                 readers = registry.all_readers(connection)
