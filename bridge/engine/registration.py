@@ -17,7 +17,7 @@ from bridge.config import Config, Rule
 from bridge.config.model import staged, unstaged
 from bridge.engine.profiles import profiles_of, rule_ids, summary_of
 from bridge.engine.writers import read_refusal, write_refusals, written_queues
-from bridge.store import counts, moves, progress, registry
+from bridge.store import alerts, counts, moves, progress, registry
 from bridge.store.database import Database
 from bridge.store.registry import Profile, Reader
 
@@ -122,8 +122,10 @@ class Registration:
                 continue
             added.append((ids[profile.rule], profile))
             former_names = [reader.profile.rule for reader in index.by_id[ids[profile.rule]]]
-            if former_names and profile.rule not in former_names and former_names[-1] in pauses:
-                progress.set_paused(connection, profile.rule, pauses[former_names[-1]])
+            if former_names and profile.rule not in former_names:
+                alerts.rename_skipped(connection, former_names[-1], profile.rule)
+                if former_names[-1] in pauses:
+                    progress.set_paused(connection, profile.rule, pauses[former_names[-1]])
         registry.add_readers(connection, token, added)
         return refused
 

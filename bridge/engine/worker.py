@@ -39,7 +39,7 @@ class Worker:
         self.done_at_survey = 0  # the rule's count when its sources last told their backlogs
         self._stop_at: float | None = None
         self._survey_at = self._probe_at = self._gather_until = 0.0
-        self._subscribed = plan.timer is None
+        self._subscribed = not (plan.timer or (plan.rule.source and plan.rule.source.needs_subscribing()))
 
     @property
     def detour(self) -> int:
@@ -201,16 +201,20 @@ class Worker:
             self.settlement.release_waiting()
         if self.closed and self.closed[0] != "paused":  # another instance may hold the rule now
             self._close_feeds()
-        elif not self.closed and not self._subscribed:
+        elif not self._subscribed and (not self.plan.exclusive or self.plan.gate.holds()):
             self._subscribe()
         self.admission.take(0)
         if not (self.window.in_flight or self.plan.is_intake):  # the drain is that of the worker behind an intake
             self.plan.tally.end("outage" if self.outlet.outage.is_certain else self.closed and self.closed[0])
 
     def _subscribe(self) -> None:
-        """Before its first run, a scheduled rule connects once: a subscription keeps messages only from then on."""
-        self._subscribed = all(feed.subscribe() for feed in self.feeds)
-        self._close_feeds()
+        """A subscription keeps messages only from its first connection, so a rule that cannot work yet makes that."""
+        feed = next((feed for feed in self.feeds if feed.source is self.plan.broker), None)
+        if feed is None or feed.opened_at:
+            self._subscribed = True
+        else:
+            self._subscribed = feed.subscribe()
+            feed.close()
 
     def _idle(self) -> None:
         plan, now = self.plan, time.monotonic()

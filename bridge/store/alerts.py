@@ -95,6 +95,13 @@ def note_skipped(database: Database, connection: sa.Connection, rule: str, count
         connection.execute(sa.insert(a).values(kind="skipped", subject=rule, raised_at=now, **values))
 
 
+def rename_skipped(connection: sa.Connection, old: str, new: str) -> None:
+    """Lets the alert about skipped messages follow a rule to its new name."""
+    if not connection.scalar(sa.select(sa.exists().where(_SKIPPED, a.c.subject == new))):
+        text = sa.func.replace(a.c.text, f"dismiss {old}`", f"dismiss {new}`")
+        connection.execute(sa.update(a).where(_SKIPPED, a.c.subject == old).values(subject=new, text=text))
+
+
 def dismiss(connection: sa.Connection, rule: str) -> int | None:
     """Clears a rule's alert about skipped messages. Returns their number, or None if there was no such alert."""
     clear = sa.update(a).where(_SKIPPED, a.c.subject == rule).values(cleared_at=now)

@@ -85,6 +85,10 @@ class Queue(Settings):
         """As `check_source`, for writing. Leaves no message behind."""
         return []
 
+    def needs_subscribing(self) -> bool:
+        """Does the source get only what is sent after its first `open`? Then even a paused rule opens it once."""
+        return False
+
     def faults(self, role: Literal["source", "destination"]) -> list[str]:
         """Why these settings cannot serve in that role, for `check`."""
         return []

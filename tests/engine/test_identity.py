@@ -10,6 +10,7 @@ import pytest
 from bridge import Message
 from bridge.config import load
 from bridge.engine.profiles import is_same_rule, profile_of
+from bridge.store import alerts
 from tests.engine.flows import numbered, plain_sql, seen, task_rule, write_task
 from tests.support import eventually
 
@@ -171,6 +172,19 @@ def test_a_pause_follows_a_rename(site):
     outbox_rule(site, "sqlite:///shop.db")
     site.drain()
     assert seen(site) == [0]
+
+
+def test_an_alert_about_skipped_messages_follows_a_rename(site):
+    write_task(site)
+    outbox_rule(site, "sqlite:///shop.db")
+    site.drain()
+    with site.api() as bridge, bridge.context.store.transaction() as connection:
+        alerts.note_skipped(bridge.context.store, connection, "work", 90, "retention deleted them")
+    outbox_rule(site, "sqlite:///shop.db", "renamed")
+    assert "`queue-bridge dismiss renamed`" in site.drain(status=1).stderr
+    assert "skipped 90 messages" in site.cli("status", "renamed", "--check", status=1).stderr
+    site.cli("dismiss", "renamed")
+    site.drain()
 
 
 def test_an_ordered_rule_waits_while_another_instance_runs_it_under_another_name(site):

@@ -133,6 +133,9 @@ class AmqpQueue(Queue):
         )
         return [f"{self.key}: {fault}" for found, fault in checks if found]
 
+    def needs_subscribing(self) -> bool:
+        return bool(self.exchange)
+
     def place(self, role: Literal["source", "destination"]) -> str:
         server = re.sub(r":567[12]\b|/(%2[Ff])?$", "", str(self.url))  # defaults, whether written or not
         if role == "destination" and self.exchange:

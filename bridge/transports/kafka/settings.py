@@ -128,6 +128,9 @@ class KafkaQueue(Queue):
             faults += option_faults(self)
         return faults
 
+    def needs_subscribing(self) -> bool:
+        return self.start == "latest"
+
     def place(self, role: Literal["source", "destination"]) -> str:
         hosts = str(self.url).lower().removeprefix("kafka://").rstrip("/").split(",")
         servers = ",".join(sorted(host.strip().removesuffix(f":{PORT}") for host in hosts))

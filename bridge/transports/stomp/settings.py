@@ -147,6 +147,9 @@ class StompQueue(Queue):
             return f"{name!r} belongs to the broker, and keeps no message that is sent to it"
         return None
 
+    def needs_subscribing(self) -> bool:
+        return self.topic is not None
+
     def place(self, role: Role) -> str:
         reader = f" {self.owner} {self.subscription}" if role == "source" and self.topic is not None else ""
         return f"{self.url} {self.address()}{reader}"
