@@ -45,3 +45,9 @@ def test_a_field_of_a_subclass_is_refused_by_name_and_an_enum_is_its_value(site)
             bridge.post("A", Message(timestamp=Timestamp(2030, 1, 1, tzinfo=UTC)))
         bridge.post("A", Message(type=StrEnum("Kind", ["order"]).order))
         assert [message.type for message in bridge.peek("A")] == ["order"]
+
+
+def test_a_config_opens_without_the_variable_of_a_store_that_is_not_used(site):
+    site.configure('[store]\nurl = "${NO_SUCH_VARIABLE}"\n[queues.IN]')
+    with site.api() as bridge, pytest.raises(BridgeError, match="NO_SUCH_VARIABLE"):
+        bridge.status()

@@ -56,11 +56,18 @@ class Databases:
         self._create = create
         self._settings = config.store
         self._lock = threading.Lock()
-        self.store = Database(config.store.url, create=create)
+        self._store: Database | None = None
         self._others: dict[Key, Database] = {}
         self.leases: dict[Database, Lease] = {}
         self._is_store: dict[Key, bool] = {}
         self._comparisons: dict[Key, Future[bool]] = {}
+
+    @property
+    def store(self) -> Database:
+        """Made on first use, so that a command which does not touch the store needs none of its variables."""
+        with self._lock:
+            self._store = self._store or Database(self._settings.url, create=self._create)
+            return self._store
 
     def at(self, url: Url) -> Database:
         if url == self._settings.url:
@@ -73,7 +80,7 @@ class Databases:
 
     def in_use(self) -> list[Database]:
         with self._lock:
-            return [self.store, *self._others.values()]
+            return [database for database in (self._store, *self._others.values()) if database]
 
     def lease(self, url: Url, instance: str) -> Lease:
         database, seconds = self.at(url), self._settings.lease
