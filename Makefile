@@ -6,8 +6,11 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/queue-bridge demo
 
+# The tests start the command thousands of times. Compiled first, it starts faster even where Python writes no bytecode.
+# Many tests wait more than they compute, so three processes suit two cores.
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m compileall -q bridge
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 versions: .venv/installed
 	$(BIN)/pytest -m versions

@@ -1,5 +1,6 @@
 """The released 0.1.0, taken from the repository's history, for tests of upgrades."""
 
+import compileall
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ def source():
         folder.mkdir()
         archive = subprocess.check_output(["git", "archive", COMMIT, "bridge"], cwd=Path(__file__).parents[1])
         run("tar", "-x", "-C", folder, stdin=archive)
+        compileall.compile_dir(folder, quiet=1)
 
     return cached("released", COMMIT, build)
 
