@@ -168,6 +168,7 @@ class KafkaClient:
         errors = []
         settings = {"enable.idempotence": True, "partitioner": "murmur2_random", "message.max.bytes": 10**8}
         producer = confluent_kafka.Producer(self._settings | settings, on_delivery=lambda e, _: e and errors.append(e))
+        producer.list_topics(queue, PATIENCE)  # or a new producer waits up to a second before it looks for the topic
         for number, message in enumerate(_plain(messages), 1):
             producer.produce(queue, message.data, headers=message.headers, **message.properties)
             if number % (10 * BATCH) == 0:
