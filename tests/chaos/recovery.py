@@ -50,10 +50,14 @@ class Recovery:
         return unwell or ({"the check": failing} if (failing := problems(rows)) else {})
 
     def _find_stuck(self, rows):
-        """A flow is stuck if its messages wait, none is being tried, and status gives no reason."""
+        """A flow is stuck if its messages wait, none is being tried, and status gives no reason.
+
+        The copies that a reset or a restore has ordered are progress too, since awaited messages may stand behind them.
+        """
         now, rules, quiet = time.monotonic(), {flow_name(row["name"]): row for row in rows if row["kind"] == "rule"}, {}
         for name, count in self.ledger.missing().items():
-            row, progress = rules[name], (count, self.ledger.accounts[name].tries)
+            account = self.ledger.accounts[name]
+            row, progress = rules[name], (count, account.tries, account.counts["again"])
             if row["state"] in WELL and (not row["reason"] or row["state"] == "standby"):
                 before, since = self._quiet.get(name, (None, now))
                 quiet[name] = progress, since if progress == before else now

@@ -47,13 +47,21 @@ class Cluster:
         self._all_down = self._has_controller = False
         self._closing = threading.Event()
         self._groups: dict[str, Group] = {}
-        self._admin = build(AdminClient, queue, {"error_cb": self._on_error, "allow.auto.create.topics": False})
+        settings = {"error_cb": self._on_error, "allow.auto.create.topics": False}
+        self._client: AdminClient | None = build(AdminClient, queue, settings)
         try:
             self.id = self._connect()
         except BaseException:
             self._destroy()
             raise
         start_thread("kafka-watch", lambda: self._watch(queue.name), self._fail, self._finish)
+
+    @property
+    def _admin(self) -> AdminClient:
+        """A consumer that is slow to leave its group can outlive the connection, and still ask."""
+        if (client := self._client) is None:
+            raise Down("the connection to Kafka has been closed")
+        return client
 
     def _finish(self) -> None:
         self._closing.wait()  # after a fault, its users need the client until they have seen that
@@ -71,7 +79,7 @@ class Cluster:
     def _destroy(self) -> None:
         for group in list(self._groups.values()):
             group.close()
-        del self._admin  # the client ends with its last reference, and its callback to us makes a cycle
+        self._client = None  # the client ends with its last reference, and its callback to us makes a cycle
 
     def _on_error(self, error: KafkaError) -> None:
         if error.code() == KafkaError._ALL_BROKERS_DOWN:

@@ -266,6 +266,9 @@ class Member:
     def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
         """A partition that comes straight back carries on, so that what the rule still holds is not taken twice."""
         revoked, self._revoked = self._revoked, {}
+        if self._leaving:  # closing the consumer serves an assignment that was already on its way
+            consumer.assign([])
+            return
         try:
             self._check_id(0)
             topic = self.topic
