@@ -212,7 +212,7 @@ class Daemon:
         for name, running in started.items():
             for worker in running.workers:
                 if name in after_crash and running.rule.runs_code and worker.plan.broker and not worker.plan.is_intake:
-                    worker.detour = WINDOW
+                    worker.admission.detour = WINDOW
                 if not self._stopping:  # and a stop that comes later finds it among the heartbeat's rules
                     worker.thread.start()
 

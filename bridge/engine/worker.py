@@ -41,14 +41,6 @@ class Worker:
         self._survey_at = self._probe_at = self._gather_until = 0.0
         self._subscribed = not (plan.timer or (plan.rule.source and plan.rule.source.needs_subscribing()))
 
-    @property
-    def detour(self) -> int:
-        return self.admission.detour
-
-    @detour.setter
-    def detour(self, count: int) -> None:
-        self.admission.detour = count
-
     def wake(self) -> None:
         if not self._woken.is_set():
             self._woken.set()
