@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from bridge import values
+from bridge.common import values
 from bridge.message import Message
 
 WINDOW = 4000  # unsettled messages of one rule

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from bridge import values
-from bridge.body import MAX_BODY as MAX_BODY
-from bridge.body import Encoding, declared, without_charset
+from bridge.common import values
+from bridge.common.body import MAX_BODY as MAX_BODY
+from bridge.common.body import Encoding, declared, without_charset
 
 MAX_PARAMETERS = 1000
 MAX_NESTING = 32

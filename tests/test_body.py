@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge import BridgeError, Message, Reject
-from bridge.body import MAX_BODY, BodyTooLarge, UnreadableBody, declared
-from bridge.display import describe
+from bridge.common.body import MAX_BODY, BodyTooLarge, UnreadableBody, declared
+from bridge.common.display import describe
 from bridge.message import from_json, validate
 from bridge.operations.rows import edited
 from tests.steps.building import through

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bridge import Failure, Message, Origin, values
+from bridge import Failure, Message, Origin
+from bridge.common import values
+from bridge.common.display import json_line
 from bridge.contracts import Delivery
-from bridge.display import json_line
 from bridge.message import from_json, to_json
 from bridge.store import rows
-from bridge.transports import envelope
+from bridge.transports.kit import envelope
 
 texts = st.text(st.characters(), max_size=8) | st.sampled_from(["$bytes", "$map", "\0", '"$', "k" * 300, "\udcff"])
 times = st.datetimes(timezones=st.sampled_from([UTC, timezone(timedelta(hours=-5))]))

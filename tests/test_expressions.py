@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge import Message, Origin, Reject
+from bridge.common.settings import Settings
 from bridge.expressions import Expression, ExpressionField, Template, TemplateField, write_json
-from bridge.filters import FilterField
-from bridge.settings import Settings
+from bridge.expressions.selectors import FilterField
 
 ORDER = Message(
     '{"id": 12345678901234567890123, "lines": [{"price": 0.10}, {"price": 0.20}, {"price": 3}], "note": null}',
@@ -121,5 +121,5 @@ def test_field_types(monkeypatch):
 
 
 def test_libraries_load_on_first_use():
-    code = "import sys, bridge.filters; assert not {'lark', 'jmespath'} & set(sys.modules)"
+    code = "import sys, bridge.expressions.selectors; assert not {'lark', 'jmespath'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bridge import Message, Origin, Reject
-from bridge.filters import Filter
+from bridge.expressions.selectors import Filter
 
 MESSAGE = Message(
     b"\xff",

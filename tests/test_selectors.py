@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bridge import Message, Origin, Reject
 from bridge.expressions import Expression, Template, write_json
-from bridge.filters import Filter
+from bridge.expressions.selectors import Filter
 from bridge.message import to_json
 from tests.test_filters import truth
 

@@ -8,7 +8,7 @@ import click
 from bridge.cli import logs
 from bridge.cli.watch import print_reports
 from bridge.config import load
-from bridge.engine.daemon import Daemon
+from bridge.daemon.instance import Daemon
 from bridge.message import Message
 from bridge.operations.api import Bridge
 

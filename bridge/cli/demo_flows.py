@@ -16,7 +16,7 @@ import msgspec
 from bridge.cli import logs
 from bridge.config import load
 from bridge.contracts import BridgeError
-from bridge.engine.daemon import Daemon
+from bridge.daemon.instance import Daemon
 from bridge.message import Message
 from bridge.operations.api import Bridge
 from bridge.web.server import WebServer

@@ -10,8 +10,8 @@ import click
 from bridge.cli.messages import content_of, content_options, print_message
 from bridge.cli.options import completer, config_options, json_option, open_bridge
 from bridge.cli.output import complain, print_json, print_table, say
-from bridge.display import local_time, plural
-from bridge.values import is_unicode
+from bridge.common.display import local_time, plural
+from bridge.common.values import is_unicode
 
 if TYPE_CHECKING:
     from bridge.operations.context import Context

@@ -9,10 +9,10 @@ from typing import Any, cast
 
 import click
 
-from bridge import log, streams
 from bridge.cli.options import goes_to_journal
-from bridge.secrets import redact
-from bridge.values import printable
+from bridge.common import log, streams
+from bridge.common.secrets import redact
+from bridge.common.values import printable
 
 _PRIORITIES = {"info": 6, "warning": 4, "error": 3}
 _COLOURS = {"info": "green", "warning": "yellow", "error": "red"}

@@ -4,7 +4,7 @@ import click
 
 from bridge.cli.options import completer, config_options, open_bridge
 from bridge.cli.output import say
-from bridge.display import plural
+from bridge.common.display import plural
 
 
 @click.command()

@@ -9,8 +9,8 @@ import click
 
 from bridge.cli.options import F, completer, config_loader, config_options, json_option, open_bridge
 from bridge.cli.output import complain, print_json, say
+from bridge.common.display import describe, plural
 from bridge.contracts import BridgeError
-from bridge.display import describe, plural
 from bridge.message import MAX_BODY, Message, to_json
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _FIELDS = ("id", "correlation_id", "reply_to", "type", "content_type", "content_
 
 
 def _parameters(context: click.Context, option: click.Parameter, pairs: Sequence[str]) -> dict[str, Any]:
-    from bridge import values
+    from bridge.common import values
 
     parameters = {}
     for pair in pairs:

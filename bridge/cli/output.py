@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from bridge.display import json_line, read_time, span
-from bridge.secrets import redact
-from bridge.streams import STDERR
-from bridge.values import printable
+from bridge.common.display import json_line, read_time, span
+from bridge.common.secrets import redact
+from bridge.common.streams import STDERR
+from bridge.common.values import printable
 
 _COLOURS = {"running": "green", "ok": "green", "paused": "yellow", "failures": "yellow", "standby": "blue"}
 _COLOURS |= dict.fromkeys(("outage", "stalled", "stopped", "interrupted"), "red")

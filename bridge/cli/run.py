@@ -11,12 +11,12 @@ import click
 from bridge.cli import logs
 from bridge.cli.options import F, completer, config_loader, config_options
 from bridge.cli.output import complain
+from bridge.common.display import plural
 from bridge.contracts import BridgeError
-from bridge.display import plural
 
 if TYPE_CHECKING:
-    from bridge.engine.daemon import Daemon
-    from bridge.engine.running import Running
+    from bridge.daemon.instance import Daemon
+    from bridge.daemon.rules import Running
 
 
 def log_options(command: F) -> F:
@@ -65,8 +65,8 @@ def run(
     log_level: str,
 ) -> None:
     """Run the rules until stopped. SIGHUP reloads the config."""
-    from bridge.engine import runtime
-    from bridge.engine.daemon import Daemon
+    from bridge.daemon import runtime
+    from bridge.daemon.instance import Daemon
 
     if listen and not serve:
         raise click.UsageError("--listen needs --serve")

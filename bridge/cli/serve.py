@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from bridge import log
 from bridge.cli import logs
 from bridge.cli.options import config_loader, config_options
 from bridge.cli.run import listen_option, log_options
+from bridge.common import log
 from bridge.contracts import BridgeError
 
 if TYPE_CHECKING:
     from bridge.config import Config
-    from bridge.engine.systemd import Notifier
+    from bridge.daemon.systemd import Notifier
     from bridge.web.server import WebServer
 
 
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 @log_options
 def serve(listen: str | None, log_format: str, log_level: str) -> None:
     """Serve the HTTP intake, console and metrics. Runs no rules; SIGHUP reloads the config."""
-    from bridge.background import in_background, watch_threads
-    from bridge.engine import runtime
-    from bridge.engine.systemd import Notifier
+    from bridge.common.supervisor import in_background, watch_threads
+    from bridge.daemon import runtime
+    from bridge.daemon.systemd import Notifier
     from bridge.web.server import WebServer
 
     logs.set_up(log_format, log_level)
@@ -62,7 +62,7 @@ def serve(listen: str | None, log_format: str, log_level: str) -> None:
 
 
 def _reload(server: "WebServer", load: "Callable[[], Config]", notifier: "Notifier") -> None:
-    from bridge.secrets import restore_environment
+    from bridge.common.secrets import restore_environment
 
     environment = dict(os.environ)
     notifier.reloading()

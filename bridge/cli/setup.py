@@ -9,8 +9,8 @@ import click
 from bridge.cli.options import config_loader, config_options, config_path, open_bridge
 from bridge.cli.output import complain, say
 from bridge.cli.run import listen_option
+from bridge.common.display import plural
 from bridge.contracts import BridgeError
-from bridge.display import plural
 
 
 @click.command()
@@ -72,7 +72,7 @@ def demo(serve: bool, listen: str | None) -> None:
 @click.argument("pid", type=click.IntRange(1, 2**31 - 1))
 def reload(pid: int) -> None:
     """For a unit's ExecReload: make that process read its config again, and fail if it refuses."""
-    from bridge.engine import systemd
+    from bridge.daemon import systemd
 
     say(systemd.reload(pid))
 

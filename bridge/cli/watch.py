@@ -8,7 +8,7 @@ import click
 
 from bridge.cli.options import completer, config_options, json_option, open_bridge
 from bridge.cli.output import ago, complain, print_json, print_table, say
-from bridge.display import local_time, span
+from bridge.common.display import local_time, span
 
 
 @click.command()
@@ -80,7 +80,7 @@ def reports(rules: Sequence[str], limit: int, as_json: bool) -> None:
 
 
 def print_reports(rows: Sequence[dict[str, Any]]) -> None:
-    from bridge.engine.tally import COUNTS
+    from bridge.engine.stats import COUNTS
 
     print_table(
         ["RULE", "INSTANCE", "START", "DURATION", *map(str.upper, COUNTS), "STATUS"],

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from bridge.common.secrets import Url
 from bridge.config.faults import Faults
 from bridge.config.model import Config, Rule
 from bridge.config.relations import check_relations
-from bridge.secrets import Url
 from bridge.transports.database import SqlQueue
 
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from bridge.common.secrets import Secret
+from bridge.common.settings import parse_duration
 from bridge.contracts import ConfigError
-from bridge.secrets import Secret
-from bridge.settings import parse_duration
 
 Model = TypeVar("Model", bound=BaseModel)
 _EXPECTED = {"dict": "a table", "model": "a table", "list": "a list", "tuple": "a list", "string": "text in quotes"}

@@ -9,7 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bridge import secrets, transports
+from bridge import transports
+from bridge.common import secrets
+from bridge.common.settings import Settings, variable_in
 from bridge.config.faults import Faults, did_you_mean
 from bridge.config.files import read_text
 from bridge.config.ineffective import check_effects
@@ -20,7 +22,6 @@ from bridge.config.rules import Rules
 from bridge.config.server import Server
 from bridge.config.urls import url_problem
 from bridge.contracts import ConfigError
-from bridge.settings import Settings, variable_in
 from bridge.tasks.base import Action
 
 TABLES = ("store", "daemon", "connections", "queues", "topics", "defaults", "rules", "alerts", "server")

@@ -10,15 +10,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from bridge import secrets
+from bridge.common import secrets
+from bridge.common.settings import Duration, Settings, Url
 from bridge.config.faults import did_you_mean
 from bridge.config.server import Server
 from bridge.config.timing import Cron, Rate, RetryPolicy, Zone
 from bridge.contracts import ConfigError, Reject
 from bridge.expressions import ExpressionField
-from bridge.filters import FilterField
+from bridge.expressions.selectors import FilterField
 from bridge.message import Message
-from bridge.settings import Duration, Settings, Url
 from bridge.steps import Step
 from bridge.tasks import Task
 from bridge.transports.database import SqlQueue

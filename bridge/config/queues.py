@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from bridge import secrets, transports
+from bridge import transports
+from bridge.common import secrets
 from bridge.config.faults import Faults, did_you_mean, keys_of, name_problem
 from bridge.contracts import ConfigError
 from bridge.transports.database import SqlQueue

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from bridge.common.settings import Duration, File, Secret, Settings, Size, Text
 from bridge.contracts import ConfigError
 from bridge.message import MAX_BODY
-from bridge.settings import Duration, File, Secret, Settings, Size, Text
 
 
 def parse_listen(text: str) -> tuple[str, int]:

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
+from bridge.common.settings import Duration, Settings, parse_duration
 from bridge.config.faults import did_you_mean
-from bridge.settings import Duration, Settings, parse_duration
 
 _NEVER = 50 * 365 * 86400.0  # cronsim gives up after fifty years without a match
 

@@ -4,10 +4,11 @@ import re
 from contextlib import suppress
 from urllib.parse import unquote
 
-from bridge import secrets, transports
+from bridge import transports
+from bridge.common import secrets
+from bridge.common.settings import refuse_holes
 from bridge.config.faults import did_you_mean
 from bridge.contracts import ConfigError
-from bridge.settings import refuse_holes
 
 _UNKNOWN = "\0"  # stands for a ${...}, since a secret is read only by the commands that need it
 _PARTS = re.compile(r"([\w+.-]+)://([^/?]*)([^?]*)(?:\?(.*))?", re.S)

@@ -1,1 +1,1 @@
-"""Runs rules. worker.py has the drain loop."""
+"""One rule at work. Start with `worker.py`, which has the drain loop."""

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from bridge.config import Config, Rule
 from bridge.config.model import staged
 from bridge.contracts import Destination, Source
-from bridge.engine.databases import Databases, queue_destination, source_context
-from bridge.engine.gate import Gate, Throttle, Timer
 from bridge.engine.outage import usual_wait
-from bridge.engine.tally import Tally
+from bridge.engine.permit import Gate, Throttle, Timer
+from bridge.engine.stats import Tally
 from bridge.steps import Stepped
+from bridge.store.databases import Databases, queue_destination, source_context
 from bridge.store.ordered import Lanes
 from bridge.tasks import Task
 from bridge.transports.database import SqlQueue
 from bridge.transports.database.deliveries import Reading
 from bridge.transports.database.grouping import Grouping
 from bridge.transports.database.ordered import GroupSource, LineSource, MovingSource
-from bridge.transports.database.parking import Parking
+from bridge.transports.database.retries import Parking
 from bridge.transports.database.source import RowSource
 from bridge.transports.database.stage import Stage
 from bridge.transports.queue import Queue

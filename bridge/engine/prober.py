@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
-from bridge.engine.admission import Admission
+from bridge.engine.fetcher import Admission
 from bridge.engine.outage import Outage
 from bridge.engine.settlement import Settlement
 from bridge.transports.database.deliveries import past_of, was_blamed

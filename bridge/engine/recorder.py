@@ -6,14 +6,14 @@ from functools import partial
 from itertools import compress
 from typing import TypeVar
 
-from bridge import log
+from bridge.common import log
 from bridge.contracts import BridgeError, Delivery, Done, Reject
-from bridge.engine.feed import Feed
 from bridge.engine.outage import Fault
 from bridge.engine.plan import Plan
-from bridge.engine.policy import describe
+from bridge.engine.retry_policy import describe
+from bridge.engine.source import Feed
 from bridge.engine.window import Window
-from bridge.store.verdict import Verdict
+from bridge.store.failures import Verdict
 
 LOGGED_A_MINUTE = 20  # failures of one rule; the store has them all
 

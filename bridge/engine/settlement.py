@@ -6,15 +6,15 @@ from itertools import groupby
 from operator import attrgetter
 
 from bridge.contracts import Delivery, Done, Down, NotStarted, Outcome, Unavailable, setback_of
-from bridge.engine.admission import Admission
 from bridge.engine.cycles import Cycles
-from bridge.engine.feed import Feed
-from bridge.engine.handover import Handover
+from bridge.engine.destination import Outlet
+from bridge.engine.fetcher import Admission
 from bridge.engine.outage import Fault
-from bridge.engine.outlet import Outlet
-from bridge.engine.policy import barred, describe, judge
+from bridge.engine.receipts import Handover
 from bridge.engine.recorder import Recorder
-from bridge.store.verdict import Verdict
+from bridge.engine.retry_policy import barred, describe, judge
+from bridge.engine.source import Feed
+from bridge.store.failures import Verdict
 from bridge.transports.database.deliveries import was_blamed
 
 

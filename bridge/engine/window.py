@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from bridge.contracts import Delivery
-from bridge.store.verdict import Verdict
+from bridge.store.failures import Verdict
 
 
 class Window:

@@ -4,16 +4,16 @@ import threading
 import time
 from contextlib import suppress
 
-from bridge import log
+from bridge.common import log
 from bridge.contracts import WINDOW, Delivery, Down, Unknown
-from bridge.engine.admission import Admission
-from bridge.engine.feed import Feed
+from bridge.engine.destination import Outlet
+from bridge.engine.fetcher import Admission
 from bridge.engine.outage import Outage
-from bridge.engine.outlet import Outlet
 from bridge.engine.plan import Plan
-from bridge.engine.policy import describe
 from bridge.engine.prober import Prober
+from bridge.engine.retry_policy import describe
 from bridge.engine.settlement import Settlement
+from bridge.engine.source import Feed
 from bridge.engine.window import Window
 
 BATCH = WINDOW // 4  # so that one batch is read while others are being confirmed

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import PlainValidator
 
-from bridge.body import UnreadableBody
+from bridge.common.body import UnreadableBody
+from bridge.common.settings import TEXT_SCHEMA, variable_in
 from bridge.contracts import Reject
 from bridge.expressions.interpreter import NAMES as NAMES
 from bridge.expressions.interpreter import interpreter, names_in, parse
 from bridge.expressions.numbers import as_json, read_json
 from bridge.message import Message, encoding_of
-from bridge.settings import TEXT_SCHEMA, variable_in
 
 Scope = dict[str, Any]  # the parts of one message read so far, for expressions that share them
 

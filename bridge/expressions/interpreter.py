@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-from bridge.display import plural
+from bridge.common.display import plural
 from bridge.expressions.numbers import EXACT, NUMBER, Written, as_text, read_number
 from bridge.message import Message
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from bridge import values
+from bridge.common import values
 
 NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 MAX_EXPONENT = 4000  # ceil(1e999999999) would fill the memory

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator, ValidationInfo
 
-from bridge import secrets
+from bridge.common import secrets
+from bridge.common.settings import TEXT_SCHEMA, as_written, folder_of
 from bridge.contracts import Reject
 from bridge.expressions.expression import Compiled, Expression, Scope
 from bridge.expressions.interpreter import QUOTED
 from bridge.expressions.numbers import as_text
 from bridge.message import Message
-from bridge.settings import TEXT_SCHEMA, as_written, folder_of
 
 _HOLE_TOKEN = re.compile(QUOTED + "|[{}]", re.S)
 _BRACE = re.compile(r"\{\{|\}\}|[{}]")

@@ -3,8 +3,8 @@
 from bridge.config.faults import did_you_mean
 from bridge.config.model import staged, unstaged
 from bridge.contracts import BridgeError, ConfigError
-from bridge.engine.profiles import profiles_of, rule_ids
 from bridge.operations.context import Context
+from bridge.registry.profiles import profiles_of, rule_ids
 from bridge.store import browse, counts, moves, registry
 
 

@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from bridge.common.secrets import Url
 from bridge.config import Config
 from bridge.contracts import BridgeError
-from bridge.engine.databases import source_context
 from bridge.operations.context import Context
 from bridge.operations.status import backlog_of
-from bridge.secrets import Url
 from bridge.steps.lookup import Lookup
 from bridge.store import inspection
+from bridge.store.databases import source_context
 from bridge.store.upgrade import NoStore, OldSchema
 from bridge.transports.database import SqlQueue
 from bridge.transports.queue import Queue

@@ -4,15 +4,15 @@ import getpass
 from collections.abc import Iterable
 from functools import lru_cache
 
+from bridge.common.display import iso_time
 from bridge.config import Config
 from bridge.config.aliases import with_store_aliases
 from bridge.config.faults import did_you_mean
 from bridge.config.model import staged
 from bridge.contracts import ConfigError
-from bridge.display import iso_time
-from bridge.engine.databases import COMPARE_WITHIN, Databases, outside_urls, source_context
 from bridge.store import counts
 from bridge.store.database import Database, NoStore
+from bridge.store.databases import COMPARE_WITHIN, Databases, outside_urls, source_context
 from bridge.transports.queue import Queue
 
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 
 from bridge.contracts import BridgeError
-from bridge.engine.profiles import former_names
 from bridge.operations.context import Context
 from bridge.operations.status import live_workers
+from bridge.registry.profiles import former_names
 from bridge.store import alerts, browse, progress, registry
 
 CONFIRM_WITHIN = 5.0

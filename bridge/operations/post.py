@@ -21,12 +21,12 @@ from bridge.contracts import (
     digest,
     setback_of,
 )
-from bridge.engine.databases import queue_destination
-from bridge.engine.writers import write_refusals, written_queues
 from bridge.message import Message, validate
 from bridge.operations.context import Context
 from bridge.operations.receipts import Receipts, place_of
+from bridge.registry.writers import write_refusals, written_queues
 from bridge.store import registry
+from bridge.store.databases import queue_destination
 from bridge.transports.database import SqlQueue
 
 BATCH = 1000

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from bridge.config import Config
 from bridge.contracts import BridgeError
-from bridge.engine.daemon import Daemon
-from bridge.engine.orphans import by_queue, orphans
-from bridge.engine.running import Running
+from bridge.daemon.instance import Daemon
+from bridge.daemon.rules import Running
 from bridge.operations.context import Context
+from bridge.registry.orphans import by_queue, orphans
 from bridge.store import counts, overview
 from bridge.store.counts import Counts
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 from bridge.contracts import BridgeError, Delivery, Down, Setback
-from bridge.engine.databases import Databases
 from bridge.store import enqueue
+from bridge.store.databases import Databases
 from bridge.transports.database.destination import Conflict
 from bridge.transports.queue import Queue
 

@@ -11,21 +11,21 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from bridge.body import UnreadableBody
+from bridge.common.body import UnreadableBody
+from bridge.common.display import iso_time, read_time
+from bridge.common.settings import parse_duration
+from bridge.common.values import is_unicode
 from bridge.config import Topic
 from bridge.config.model import staged
 from bridge.contracts import BridgeError, ConfigError
-from bridge.display import iso_time, read_time
 from bridge.message import EPOCH, Failure, Message, encoding_of, plain_declaration, to_json, to_millis
 from bridge.operations.context import Context
 from bridge.operations.post import prepare
-from bridge.settings import parse_duration
 from bridge.store import browse, counts, rows
 from bridge.store.browse import Selection, State
 from bridge.store.database import Database, NoStore
-from bridge.store.verdict import read_history
+from bridge.store.failures import read_history
 from bridge.transports.database import SqlQueue
-from bridge.values import is_unicode
 
 # What `Stored.to_json` adds to a message's JSON form; `post --jsonl` passes over them.
 ROW_KEYS = ("row", "queue", "state", "size", "created_at", "due_at", "in_work", "detail", "history")

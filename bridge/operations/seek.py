@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from bridge.config.faults import did_you_mean
 from bridge.contracts import ConfigError
-from bridge.engine.databases import source_context
 from bridge.operations.context import Context
 from bridge.operations.rows import millis_of
 from bridge.operations.status import live_workers
 from bridge.store import browse
+from bridge.store.databases import source_context
 from bridge.transports.kafka import KafkaQueue
 
 CONFIRM_WITHIN = 15.0

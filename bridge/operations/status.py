@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from bridge.common.display import span
 from bridge.config import Config, Rule
 from bridge.config.model import ALERTS, staged
 from bridge.contracts import BridgeError
-from bridge.display import span
-from bridge.engine.orphans import by_queue, orphans
-from bridge.engine.profiles import namesakes, summary_of
 from bridge.operations.context import Context, iso
+from bridge.registry.orphans import by_queue, orphans
+from bridge.registry.profiles import namesakes, summary_of
 from bridge.store import counts, overview, registry
 from bridge.store.alerts import Condition
 from bridge.store.counts import Counts

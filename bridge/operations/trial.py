@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from bridge import values
+from bridge.common import values
 from bridge.config import Config, Rule, Topic
 from bridge.contracts import ConfigError, Reject, Setback, Unavailable
 from bridge.message import Message, Origin, field_to_json, to_json

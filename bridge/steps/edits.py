@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from bridge.common.settings import message_hole, variable_in
 from bridge.expressions import ExpressionField, Scope, Template, expanded_template
-from bridge.filters import FilterField
+from bridge.expressions.selectors import FilterField
 from bridge.message import Message, validate
-from bridge.settings import message_hole, variable_in
 from bridge.steps.base import Edit, with_body, with_parameters
 
 

@@ -6,17 +6,17 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, field_validator, model_validator
 
-from bridge import secrets
+from bridge.common import secrets
+from bridge.common.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of, variable_in
 from bridge.contracts import Delivery, Destination, Done, Reject, Retry, Setback
 from bridge.expressions import ExpressionField, Scope, json_body
 from bridge.message import Message
-from bridge.pool import Pool
-from bridge.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of, variable_in
 from bridge.steps.base import SlowStep, with_body, with_parameters
 from bridge.tasks.base import HOLE
 from bridge.tasks.http import HttpService, http_url
 from bridge.tasks.http_url import HttpUrl
 from bridge.transports import SQL_SCHEMES
+from bridge.transports.kit.pool import Pool
 
 _HTTP_ONLY = ("headers", "tls", "retry_on", "reject_on")
 _WRITES = re.compile(r"\s*(insert|update|delete|merge|replace|create|alter|drop|truncate|call)\b", re.I)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bridge.body import BodyTooLarge, UnreadableBody
+from bridge.common.body import BodyTooLarge, UnreadableBody
 from bridge.contracts import Report, Retry, Unavailable
 from bridge.expressions import Scope, read_json
 from bridge.message import Message

@@ -8,10 +8,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from bridge.common.secrets import Url
 from bridge.contracts import ConfigError, Down, Reject, Report, Retry, Setback, Unavailable
 from bridge.expressions import Scope, as_text, read_json, write_json
 from bridge.message import Message
-from bridge.secrets import Url
 from bridge.steps.lookup import LookupPool
 from bridge.store.database import create_engine, sqlite_path
 from bridge.tasks.base import one_line

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from bridge.display import plural
+from bridge.common.display import plural
 from bridge.message import Message, from_millis
 from bridge.store import enqueue, rows
 from bridge.store.database import Database

@@ -11,6 +11,7 @@ from bridge.message import Message
 from bridge.store import counts, rows
 from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
+from bridge.store.failures import Verdict
 from bridge.store.schema import (
     among,
     audit,
@@ -25,7 +26,6 @@ from bridge.store.schema import (
     unclaimed,
     word,
 )
-from bridge.store.verdict import Verdict
 
 m = messages
 PIECE = 5000  # rows changed in one transaction, so that the rules never wait long

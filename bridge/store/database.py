@@ -9,9 +9,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from bridge import log
+from bridge.common import log
+from bridge.common.secrets import Url, redact
 from bridge.contracts import Down, Reject
-from bridge.secrets import Url, redact
 from bridge.store import blame, schema, sqlite, upgrade
 from bridge.store.signals import Signals
 from bridge.store.sqlite import sqlite_obstacle, sqlite_path

@@ -6,8 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from bridge.common.secrets import Url, redact
 from bridge.contracts import BridgeError
-from bridge.secrets import Url, redact
 from bridge.store import schema, upgrade
 from bridge.store.database import Database, NoStore, create_engine
 from bridge.store.sqlite import sqlite_obstacle, sqlite_path

@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from bridge import log
+from bridge.common import log
 from bridge.contracts import BridgeError, Unavailable
 from bridge.store import claims, upgrade
 from bridge.store.database import Database

@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, unquote
 import psycopg
 import sqlalchemy as sa
 
+from bridge.common.secrets import Url
 from bridge.contracts import ConfigError
-from bridge.secrets import Url
 from bridge.store import charset
 
 OLDEST = 13

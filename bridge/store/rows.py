@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from bridge import values
+from bridge.common import values
 from bridge.contracts import Reject
 from bridge.message import Message, field_from_json, field_to_json
 from bridge.store.schema import automatic_id, messages

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from bridge.store import progress
 from bridge.store.database import Database, driver_of
 from bridge.store.enqueue import FAILED
+from bridge.store.failures import Verdict
 from bridge.store.schema import (
     alerts,
     among,
@@ -29,7 +30,6 @@ from bridge.store.schema import (
     unclaimed,
     workers,
 )
-from bridge.store.verdict import Verdict
 
 m = messages
 PIECE = 2000

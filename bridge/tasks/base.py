@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, PlainValidator, PrivateAttr, ValidationInfo, WithJsonSchema
 
-from bridge import secrets
+from bridge.common import secrets
+from bridge.common.settings import Duration, Settings, as_written, folder_of, key_of
 from bridge.contracts import Destination
-from bridge.settings import Duration, Settings, as_written, folder_of, key_of
 
 MAX_REASON = 500
 # What can only be meant as a template's hole. A bare {id} is also a jq program, and a JSON path in PostgreSQL.

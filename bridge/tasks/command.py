@@ -17,7 +17,8 @@ from typing import IO, Any, ClassVar
 import msgspec
 from pydantic import Field, field_validator
 
-from bridge import streams, values
+from bridge.common import streams, values
+from bridge.common.settings import variable_in
 from bridge.contracts import (
     ConfigError,
     Crash,
@@ -33,10 +34,9 @@ from bridge.contracts import (
     Unavailable,
 )
 from bridge.message import Message, to_json
-from bridge.pool import Pool
-from bridge.settings import variable_in
 from bridge.tasks.base import HOLE, NamedValues, Task, Timeout, one_line, presentable
 from bridge.tasks.group import Group, ending, environment
+from bridge.transports.kit.pool import Pool
 
 MAX_VALUE = 8 * 1024  # bytes in one variable, and in all parameters: well inside what any system lets a program have
 MAX_VALUES = 64 * 1024

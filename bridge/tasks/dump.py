@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import Field
 
+from bridge.common.display import describe, json_line
 from bridge.contracts import Delivery, Destination, Done, Down
-from bridge.display import describe, json_line
 from bridge.message import to_json
-from bridge.pool import Pool
 from bridge.tasks.base import Task
+from bridge.transports.kit.pool import Pool
 
 _printing = threading.Lock()  # all rules share standard output
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from bridge import secrets
+from bridge.common import secrets
 
 # Only the daemon holds the other end of its input, so `read` returns when the daemon dies, in whatever way.
 _GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0", "queue-bridge-guard"]

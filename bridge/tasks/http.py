@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, field_validator, model_validator
 
-from bridge import secrets
+from bridge.common import secrets
+from bridge.common.settings import TEXT_SCHEMA, Tls, as_written, folder_of, key_of
 from bridge.contracts import ConfigError, Destination, Reject, Retry, Setback, Unavailable
-from bridge.settings import TEXT_SCHEMA, Tls, as_written, folder_of, key_of
 from bridge.tasks.base import Action, NamedValues, Task, Timeout
 from bridge.tasks.http_url import HttpUrl, with_references
 

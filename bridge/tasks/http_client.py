@@ -6,18 +6,18 @@ import time
 from base64 import b64encode
 from http.client import responses
 
-from bridge import secrets
+from bridge.common import secrets
+from bridge.common.settings import Tls
 from bridge.contracts import ConfigError, Delivery, Done, Down, Outcome, Reject, Report, Retry, Setback, Unavailable
 from bridge.expressions import Scope, Template
 from bridge.message import Message
-from bridge.pool import Pool
-from bridge.settings import Tls
 from bridge.tasks.base import NamedValue, one_line
 from bridge.tasks.http import NOT_IN_HEADERS, SEE_ELSEWHERE, HttpService, HttpTask
 from bridge.tasks.http_connection import Connection
 from bridge.tasks.http_headers import content_headers, to_headers
 from bridge.tasks.http_response import Response
 from bridge.tasks.http_url import HttpUrl, with_references
+from bridge.transports.kit.pool import Pool
 
 CONNECT_WITHIN = 10.0
 DISTRUST_FOR = 300.0  # seconds without kept connections, after a server has sent bytes that no request asked for

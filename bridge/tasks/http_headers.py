@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from bridge import values
-from bridge.body import declared, without_charset
+from bridge.common import values
+from bridge.common.body import declared, without_charset
 from bridge.message import Message, field_from_json, field_to_json, validate
-from bridge.transports.envelope import CHUNK, ascii_json, is_plain
+from bridge.transports.kit.envelope import CHUNK, ascii_json, is_plain
 
 PARAMETER = "Bridge-Param-"
 PARAMETERS = "Bridge-Parameters"

@@ -6,7 +6,7 @@ from email.utils import parsedate_to_datetime
 
 import httptools
 
-from bridge.body import Encoding, UnreadableBody, declared
+from bridge.common.body import Encoding, UnreadableBody, declared
 from bridge.tasks.base import presentable
 
 MAX_HEAD = 2**20  # bytes before the body, interim answers included

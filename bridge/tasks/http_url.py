@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from bridge import secrets
+from bridge.common import secrets
 from bridge.contracts import ConfigError, Reject
 from bridge.expressions import Scope, Template, double_braces
 from bridge.message import Message

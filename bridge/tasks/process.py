@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bridge.common.streams import STDERR, STDOUT
 from bridge.contracts import Down
 from bridge.message import Message
-from bridge.streams import STDERR, STDOUT
 from bridge.tasks import child
 from bridge.tasks.base import one_line
 from bridge.tasks.group import Group, ending, environment

@@ -4,12 +4,12 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from bridge import streams
+from bridge.common import streams
 from bridge.contracts import Crash, Delivery, Done, Down, Reject, Report, Retry, Setback, Unavailable, Unknown
 from bridge.message import Message, from_json
-from bridge.pool import AHEAD, Pool
 from bridge.tasks.base import one_line, presentable
 from bridge.tasks.process import LOAD_WITHIN, Process
+from bridge.transports.kit.pool import AHEAD, Pool
 
 if TYPE_CHECKING:
     from bridge.tasks.python import PythonFunction

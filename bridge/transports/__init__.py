@@ -7,8 +7,8 @@ from bridge.transports.queue import Queue
 ENTRY_POINTS = "queue_bridge.transports"
 SQL_SCHEMES = ("sqlite", "postgresql", "postgres", "postgresql+psycopg")
 BUILT_IN = {
-    **dict.fromkeys(("stomp", "stomp+ssl"), "bridge.transports.stomp:StompQueue"),
-    **dict.fromkeys(("amqp", "amqps"), "bridge.transports.amqp:AmqpQueue"),
+    **dict.fromkeys(("stomp", "stomp+ssl"), "bridge.transports.activemq:StompQueue"),
+    **dict.fromkeys(("amqp", "amqps"), "bridge.transports.rabbitmq:AmqpQueue"),
     "kafka": "bridge.transports.kafka:KafkaQueue",
     **dict.fromkeys(SQL_SCHEMES, "bridge.transports.database:SqlQueue"),
 }

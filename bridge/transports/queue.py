@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
+from bridge.common.settings import Duration, Settings, Text, Url
 from bridge.contracts import BridgeError, Destination, Source
 from bridge.message import Message
-from bridge.settings import Duration, Settings, Text, Url
 
 if TYPE_CHECKING:
     from bridge.store.database import Database

@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from bridge.common.display import json_line
 from bridge.config.timing import parse_replay_rate
-from bridge.display import json_line
 from bridge.message import Message, from_json, to_json
 from bridge.operations import control, records, rows, status
 from bridge.operations.context import Context

@@ -10,7 +10,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
-from bridge import log
+from bridge.common import log
 from bridge.contracts import BridgeError
 from bridge.web import api, metrics
 from bridge.web.brake import Brake

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from bridge import log
+from bridge.common import log
 
 FREE_A_MINUTE = 20
 WAIT = 1.0

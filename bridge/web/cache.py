@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from bridge.background import in_background
+from bridge.common.supervisor import in_background
 
 T = TypeVar("T")
 MOST = 64

@@ -6,8 +6,8 @@ from collections import Counter
 
 from starlette.types import Receive, Scope, Send
 
-from bridge import log
-from bridge.background import in_background
+from bridge.common import log
+from bridge.common.supervisor import in_background
 from bridge.contracts import BridgeError, Delivery, Down, Reject, Setback
 from bridge.operations.post import prepare
 from bridge.tasks.http_headers import from_headers

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bridge.contracts import BridgeError
-from bridge.engine.tally import BUCKET_NAMES, BUCKETS, COUNTS, TOTAL_TIME
+from bridge.engine.stats import BUCKET_NAMES, BUCKETS, COUNTS, TOTAL_TIME
 from bridge.operations.status import WORST_FIRST
 from bridge.web.service import Snapshot, service_of
 

@@ -2,11 +2,11 @@
 
 from starlette.exceptions import HTTPException
 
+from bridge.common.secrets import redact
+from bridge.common.values import printable
 from bridge.contracts import BridgeError, ConfigError, Unavailable
 from bridge.operations.rows import NotFound
-from bridge.secrets import redact
 from bridge.store.database import NoStore
-from bridge.values import printable
 
 RETRY_AFTER = 5
 

@@ -11,11 +11,11 @@ from typing import Self
 
 import uvicorn
 
-from bridge import log
+from bridge.common import log
 from bridge.config import Config
 from bridge.config.server import parse_listen
 from bridge.contracts import BridgeError, ConfigError, Down
-from bridge.engine.databases import Databases, outside_urls
+from bridge.store.databases import Databases, outside_urls
 from bridge.web.access import NO_TOKENS
 from bridge.web.app import App
 from bridge.web.protocol import Protocol

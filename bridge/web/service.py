@@ -11,9 +11,9 @@ from starlette.requests import Request
 from bridge.config import Config
 from bridge.config.load import unresolved
 from bridge.contracts import BridgeError, ConfigError, Down
-from bridge.engine.databases import Databases
 from bridge.operations import records, status
 from bridge.operations.api import Bridge
+from bridge.store.databases import Databases
 from bridge.web.access import Access
 from bridge.web.cache import Cache
 

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from bridge.secrets import Url
+from bridge.common.secrets import Url
 from bridge.store.database import Database
 from tests import clients
 from tests.across.places import KINDS, Place

@@ -9,8 +9,8 @@ import pytest
 
 from bridge import Message
 from bridge.contracts import Done
-from bridge.engine.databases import Databases
 from bridge.engine.plan import Planner
+from bridge.store.databases import Databases
 from tests import brokers
 from tests.across.places import KINDS, numbered, row_when, rule, toml
 from tests.site import Site

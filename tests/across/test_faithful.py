@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bridge import values
+from bridge.common import values
 from tests.across.places import rule
 from tests.clients import Plain, RabbitMQClient
 from tests.support import eventually

@@ -4,7 +4,7 @@ import pytest
 
 from bridge import Message
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
-from bridge.engine import share
+from bridge.engine import budget as share
 from bridge.engine.window import Window
 
 

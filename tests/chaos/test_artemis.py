@@ -29,7 +29,7 @@ def test_a_mislaid_message_is_shown_as_held(artemis, name, monkeypatch):
         take_elsewhere(1)
         with reading(source):
             assert [source.backlog(), source.backlog(), source.held()] == [1, 1, []]
-            monkeypatch.setattr("bridge.transports.stomp.artemis._IN_HAND", ())
+            monkeypatch.setattr("bridge.transports.activemq.artemis._IN_HAND", ())
             eventually(source.drained)
             (line,) = source.held()
     assert "once the broker is restarted" in line

@@ -17,7 +17,7 @@ ACKNOWLEDGE_EARLY = """
 import sys
 
 if sys.orig_argv[2:3] == ["run"]:
-    from bridge.engine.admission import Admission
+    from bridge.engine.fetcher import Admission
 
     admit = Admission.admit
 

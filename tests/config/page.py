@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
+from bridge.common.settings import Tls
 from bridge.config.model import Alerts, Daemon, Subscription
 from bridge.config.reference import json_schema, schema_of
 from bridge.config.server import Server
-from bridge.settings import Tls
 from bridge.steps import STEPS
 from bridge.tasks import TASKS
 from bridge.transports import transport

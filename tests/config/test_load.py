@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from bridge import ConfigError
+from bridge.common.secrets import redact
+from bridge.common.settings import parse_duration, parse_size
 from bridge.config import load
 from bridge.config.files import read_variables
 from bridge.config.timing import next_time, parse_rate
-from bridge.secrets import redact
-from bridge.settings import parse_duration, parse_size
 from bridge.store.database import sqlite_path
 
 EACH = '[rules.r]\nfor_each.file = "items"\nfrom = { url = "stomp://h", name = "{item}" }\nto = { name = "DB.{item}" }'

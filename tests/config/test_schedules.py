@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from bridge import Message, Retry
 from bridge.config.timing import next_time
 from bridge.contracts import Delivery
-from bridge.engine.gate import Timer
-from bridge.engine.policy import judge
+from bridge.engine.permit import Timer
+from bridge.engine.retry_policy import judge
 
 
 def at(text):

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from bridge import Message
 from bridge.config.load import load
 from bridge.contracts import Delivery, Destination, Done, Down, Source
-from bridge.engine.databases import Databases
 from bridge.engine.plan import Planner
 from bridge.engine.worker import Worker
+from bridge.store.databases import Databases
 from tests.support import eventually
 
 

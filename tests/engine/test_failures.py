@@ -11,7 +11,7 @@ from bridge import Message
 from bridge.contracts import Delivery
 from bridge.store.lease import Lease
 from bridge.transports.database.deliveries import Reading
-from bridge.transports.database.parking import Parking
+from bridge.transports.database.retries import Parking
 from bridge.transports.database.source import RowSource
 from tests.engine.flows import numbered, seen, task_rule, tries, write_task
 from tests.support import eventually

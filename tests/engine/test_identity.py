@@ -9,7 +9,7 @@ import pytest
 
 from bridge import Message
 from bridge.config import load
-from bridge.engine.profiles import is_same_rule, profile_of
+from bridge.registry.profiles import is_same_rule, profile_of
 from bridge.store import alerts
 from tests.engine.flows import numbered, plain_sql, seen, task_rule, write_task
 from tests.support import eventually

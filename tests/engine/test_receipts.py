@@ -5,7 +5,7 @@ import time
 import pytest
 
 from bridge.contracts import Done, Retry
-from bridge.engine.handover import THROUGH_AFTER
+from bridge.engine.receipts import THROUGH_AFTER
 from tests.engine.rig import Broker, Service, rig
 
 FAILOVER = 'mode = "failover"'
@@ -73,7 +73,7 @@ def test_a_database_queue_gets_one_copy_of_a_message_that_is_staged_twice(site):
 
 def test_a_receipt_ends_once_the_connection_has_outlived_the_acknowledgement(site, monkeypatch):
     broker, service, skipped = Broker(), Service(), [0.0]
-    monkeypatch.setattr("bridge.engine.handover.time", type("Clock", (), {"monotonic": lambda: now()}))
+    monkeypatch.setattr("bridge.engine.receipts.time", type("Clock", (), {"monotonic": lambda: now()}))
 
     def now():
         return time.monotonic() + skipped[0]

@@ -11,11 +11,11 @@ from bridge import Message
 from bridge.config import Rule
 from bridge.config.model import RuleSettings
 from bridge.contracts import SKIPPED, Delivery, Destination, Done, Down, Reject, Retry, Source, Unavailable, Unknown
-from bridge.engine.gate import Gate
+from bridge.engine.permit import Gate
 from bridge.engine.plan import Plan
-from bridge.engine.tally import Tally
+from bridge.engine.stats import Tally
 from bridge.engine.worker import Worker
-from bridge.transports.prefix import Prefix
+from bridge.transports.kit.acks import Prefix
 
 TOTAL = 60
 

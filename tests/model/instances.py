@@ -9,7 +9,7 @@ from tests.support import eventually
 PATIENCE = 60
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["bridge.cli", "bridge.engine.daemon", "bridge.tasks.http_client", "sqlalchemy.dialects.sqlite", __name__]
+    ["bridge.cli", "bridge.daemon.instance", "bridge.tasks.http_client", "sqlalchemy.dialects.sqlite", __name__]
 )
 
 

@@ -26,11 +26,11 @@ FAULTS = {
     ),
     "another config's rows": (
         r"promise 1: .* service of a stranger",
-        ("engine/registration.py", "(is_running(reader) or profile.queue in index.filled)", "False"),
+        ("registry/registration.py", "(is_running(reader) or profile.queue in index.filled)", "False"),
     ),
     "rows left behind": (
         r"promise 5: .* still waits",
-        ("engine/registration.py", "in_use or queue not in index.filled or former.profile.in_store", "True"),
+        ("registry/registration.py", "in_use or queue not in index.filled or former.profile.in_store", "True"),
     ),
     "new subscription": (
         r"promise 1: events-.* is lost",
@@ -47,11 +47,11 @@ FAULTS = {
     ),
     "filter on an unset header": (
         r"promise 1: .* is lost",
-        ("filters/names.py", "JMS_DEFAULTS.get(name)", "None"),
+        ("expressions/selectors/names.py", "JMS_DEFAULTS.get(name)", "None"),
     ),
     "silent orphans": (
         r"promise 6: rows that no rule reads",
-        ("engine/orphans.py", "in totals.items()", "in ()"),
+        ("registry/orphans.py", "in totals.items()", "in ()"),
     ),
 }
 

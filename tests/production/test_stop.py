@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from bridge import Message
-from bridge.engine import daemon
+from bridge.daemon import instance as daemon
 from tests.brokers import Proxy
 from tests.clients import ActiveMQClient, KafkaClient, RabbitMQClient, RowClient
 from tests.site import COMMAND

@@ -22,7 +22,7 @@ main(["run"])
 
 @pytest.mark.parametrize(
     "target",
-    ["bridge.store.lease:Lease._run", "bridge.engine.heartbeat:Heartbeat.run", "bridge.engine.worker:Worker._run"],
+    ["bridge.store.lease:Lease._run", "bridge.daemon.heartbeat:Heartbeat.run", "bridge.engine.worker:Worker._run"],
 )
 def test_a_thread_that_dies_ends_the_daemon_with_an_error(site, target):
     module, kind, method = target.replace(":", ".").rsplit(".", 2)

@@ -11,7 +11,7 @@ import pytest
 
 from bridge import Message
 from bridge.config import load
-from bridge.engine import daemon as engine
+from bridge.daemon import instance as engine
 from bridge.engine.worker import Worker
 from tests.brokers import Proxy
 from tests.production.tools import ROOT, tool

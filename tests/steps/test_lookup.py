@@ -4,8 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from bridge import Message, Reject, Retry, Unavailable
+from bridge.common.secrets import Url
 from bridge.contracts import Down
-from bridge.secrets import Url
 from bridge.steps import pipeline
 from bridge.store.database import create_engine
 from tests.steps.building import steps, through

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from bridge import Message, Unavailable
+from bridge.common.secrets import Url
 from bridge.contracts import Done
-from bridge.secrets import Url
 from bridge.store.postgres import connect
 from tests.brokers.postgres import PgBouncer
 from tests.steps.building import steps, through

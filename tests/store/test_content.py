@@ -7,7 +7,7 @@ import pytest
 
 from bridge import Message
 from bridge.store import rows
-from bridge.store.verdict import Verdict, read_history
+from bridge.store.failures import Verdict, read_history
 from tests.engine.flows import plain_sql, seen, task_rule, write_task
 from tests.store.tools import insert, invoke, sql
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from bridge import BridgeError, Message
+from bridge.common.secrets import Url
 from bridge.contracts import Down, Unavailable
-from bridge.secrets import Url
 from bridge.store import lease as leases
 from bridge.store import watch
 from bridge.store.database import Database

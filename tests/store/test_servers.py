@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge import Message
+from bridge.common.secrets import Url
 from bridge.contracts import Down, Reject
-from bridge.secrets import Url
 from bridge.store import charset
 from bridge.store.database import Database, driver_of
 from bridge.store.postgres import connect

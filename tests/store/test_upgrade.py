@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from bridge import Message
-from bridge.secrets import Url
+from bridge.common.secrets import Url
 from bridge.store.database import Database
 from bridge.store.schema import QUEUE_TABLES
 from tests.engine.flows import seen, write_task

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from bridge import Message, Origin, Reject, Retry, Unavailable
+from bridge.common.secrets import redact
 from bridge.contracts import Crash, Done, Down
-from bridge.secrets import redact
 from tests.support import eventually, hand_over
 from tests.tasks.driving import Driver, is_gone, task
 

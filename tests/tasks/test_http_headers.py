@@ -5,8 +5,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bridge import Failure, Message, Origin
+from bridge.common.values import dumps
 from bridge.tasks.http_headers import from_headers, to_headers
-from bridge.values import dumps
 
 texts = st.text(st.characters(), max_size=6) | st.sampled_from(["a", "A", "a_b", "a-b", " a", "$bytes", "1", "true"])
 times = st.datetimes(timezones=st.just(UTC))

@@ -2,7 +2,7 @@ import threading
 
 from bridge import Message, Retry
 from bridge.contracts import Done
-from bridge.pool import Pool
+from bridge.transports.kit.pool import Pool
 from tests.support import hand_over
 from tests.tasks.driving import Driver
 

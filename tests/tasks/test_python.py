@@ -108,7 +108,7 @@ def test_outcomes(folder, function):
 
 
 def test_errors_are_one_line_without_secrets(folder, monkeypatch):
-    from bridge.secrets import conceal
+    from bridge.common.secrets import conceal
 
     monkeypatch.setenv("TASK_SECRET", conceal("hunter2-python"))
     (outcome,) = hand_over(pool(folder), [Message("leak")])

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge import Message, secrets
-from bridge.secrets import conceal, redact
-from bridge.spellings import pattern_of
+from bridge import Message
+from bridge.common import secrets
+from bridge.common.secrets import conceal, redact
+from bridge.common.spellings import pattern_of
 from tests.support import hand_over
 from tests.tasks.driving import task
 from tests.tasks.test_command import shell

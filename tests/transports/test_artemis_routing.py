@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 
 from bridge.contracts import BridgeError, Delivery, Done, Down
+from bridge.transports.activemq.connection import private_connection
+from bridge.transports.activemq.management import managing
 from bridge.transports.queue import SourceContext
-from bridge.transports.stomp.connection import private_connection
-from bridge.transports.stomp.management import managing
 from tests.support import eventually, hand_over, make_queue, reading
 from tests.transports.test_stomp import drain, numbered, numbers, plain_url, post
 

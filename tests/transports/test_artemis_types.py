@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from bridge.contracts import Down, Unavailable
-from bridge.transports.stomp.artemis import Counters, Impostors
+from bridge.transports.activemq.artemis import Counters, Impostors
 from tests.brokers import Missing, Proxy
 from tests.support import eventually, make_queue, reading
 from tests.transports.test_stomp import consume

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from bridge import values
+from bridge.common import values
+from bridge.common.secrets import redact
 from bridge.config import load
 from bridge.contracts import ConfigError
 from bridge.message import Failure, Message, Origin, from_json, to_json
-from bridge.secrets import redact
 from bridge.transports.kafka import KafkaQueue
 from bridge.transports.kafka.mapping import decode, encode
 from bridge.transports.kafka.settings import Sasl

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bridge.common.secrets import Url
 from bridge.contracts import Delivery, digest
 from bridge.message import Message
-from bridge.secrets import Url
 from bridge.store import enqueue
 from bridge.store.database import Database
 from bridge.store.positions import Position, Reader

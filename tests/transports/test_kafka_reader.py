@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from confluent_kafka import Consumer, Producer
 from confluent_kafka.admin import AdminClient, NewPartitions
 
+from bridge.common.secrets import Url
 from bridge.contracts import BridgeError, ConfigError
-from bridge.secrets import Url
 from bridge.store import schema
 from bridge.store.database import Database
 from bridge.store.positions import Position, Reader

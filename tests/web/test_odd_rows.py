@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from bridge import Message
-from bridge.transports import envelope
+from bridge.transports.kit import envelope
 from tests.site import Site
 from tests.web.client import Served, addresses, tokens
 

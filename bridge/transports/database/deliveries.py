@@ -11,7 +11,7 @@ from bridge.contracts import Delivery, Reject
 from bridge.message import Failure, Message, Origin, from_millis
 from bridge.store import rows
 from bridge.store.claims import CRASHES, CREATED_AT, FINGERPRINT, HISTORY, ID, PARAMETERS, Claimed
-from bridge.store.verdict import MAX_CRASHES, read_history
+from bridge.store.failures import MAX_CRASHES, read_history
 
 _NO_PAST = Claimed(0, 0, 0, 0, None, None, None, None, None)
 _USUAL_LENGTH = HISTORY + 1

@@ -7,9 +7,9 @@ from typing import Any
 
 from bridge.contracts import SKIPPED, WINDOW, BridgeError, Delivery, Done, Down, Reject, Report, Setback
 from bridge.message import Message
-from bridge.pool import Pool
 from bridge.store import enqueue, rows
 from bridge.store.database import Database
+from bridge.transports.kit.pool import Pool
 
 
 class RowDestination(Pool):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
-from bridge import values
+from bridge.common import values
 from bridge.contracts import Reject
 from bridge.message import Message
 from bridge.store import rows

@@ -10,8 +10,8 @@ from typing import Any
 from bridge.contracts import Delivery, Unavailable
 from bridge.store import claims, ordered
 from bridge.store.claims import ID, Wanted
+from bridge.store.failures import Verdict
 from bridge.store.ordered import Lanes
-from bridge.store.verdict import Verdict
 from bridge.transports.database.grouping import Grouping
 from bridge.transports.database.source import RowSource
 

@@ -10,9 +10,9 @@ from typing import Any
 from bridge.contracts import BridgeError, Delivery, Down, Reject, Source, Unavailable
 from bridge.store import claims, counts
 from bridge.store.claims import ID, Wanted
+from bridge.store.failures import Verdict
 from bridge.store.lease import Lease
 from bridge.store.signals import Reader
-from bridge.store.verdict import Verdict
 from bridge.transports.database.deliveries import Reading, fingerprint_of, is_suspect, past_of, to_deliveries
 
 NO_LIMIT = 2**31 - 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from bridge.message import Message
 from bridge.store import enqueue, progress, rows
 from bridge.store.database import Database
-from bridge.store.verdict import Verdict
+from bridge.store.failures import Verdict
 from bridge.transports.database.destination import RowDestination
 
 Route = Callable[[Message], tuple[list[str], dict[str, str]]]

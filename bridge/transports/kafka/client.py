@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from bridge import log
+from bridge.common import log
+from bridge.common.secrets import redact
 from bridge.contracts import ConfigError
-from bridge.secrets import redact
 from bridge.transports.kafka.settings import KafkaQueue
 
 Client = TypeVar("Client")

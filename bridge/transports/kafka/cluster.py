@@ -14,7 +14,7 @@ from bridge.contracts import Down
 from bridge.transports.kafka.client import build, code, explain, start_thread
 from bridge.transports.kafka.group import Group
 from bridge.transports.kafka.settings import KafkaQueue
-from bridge.transports.shared import Shared
+from bridge.transports.kit.connections import Shared
 
 PATIENCE = 9.0  # seconds of silence that make an outage
 PING = 2.0  # seconds between signs of life, and the wait for each

@@ -7,9 +7,9 @@ came. A field that no parameter states is written after the envelope, which tell
 
 from typing import Any
 
-from bridge import values
+from bridge.common import values
 from bridge.message import Message
-from bridge.transports.envelope import META
+from bridge.transports.kit.envelope import META
 
 Headers = list[tuple[str, Any]]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from bridge import log
-from bridge.background import in_background
+from bridge.common import log
+from bridge.common.supervisor import in_background
 from bridge.contracts import BridgeError, Down
 from bridge.store import positions
 from bridge.store.database import NoStore

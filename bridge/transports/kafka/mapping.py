@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 from confluent_kafka import Message as Record
 
-from bridge import values
+from bridge.common import values
 from bridge.contracts import Delivery, Reject
 from bridge.message import Message, Origin, from_millis
-from bridge.transports.envelope import META, is_reserved, seal, unseal
 from bridge.transports.kafka import declared
 from bridge.transports.kafka.declared import Headers
+from bridge.transports.kit.envelope import META, is_reserved, seal, unseal
 
 LAYOUT = "kafka.headers"  # in `extras` when a header name repeats: every name, in the record's order
 TIMESTAMP = "bridge_timestamp"

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
-from bridge.secrets import REFERENCE, Secret
-from bridge.settings import folder_of, key_of
+from bridge.common.secrets import REFERENCE, Secret
+from bridge.common.settings import folder_of, key_of
 
 _REASONS = {
     "a record counts as delivered only when every in-sync replica has it": "acks request.required.acks",

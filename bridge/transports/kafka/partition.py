@@ -5,13 +5,13 @@ import re
 import msgspec
 from msgspec.structs import replace
 
-from bridge import log
+from bridge.common import log
 from bridge.store import enqueue
 from bridge.store.enqueue import BLOCK
 from bridge.store.positions import Position, Reader
 from bridge.transports.kafka.cluster import Span
 from bridge.transports.kafka.resume import reset
-from bridge.transports.prefix import Prefix
+from bridge.transports.kit.acks import Prefix
 
 # librdkafka tells only in words where a log that was cut short parts from what was read.
 _CUT_AT = re.compile(r"truncation detected .*broker end offset is (\d+)")

@@ -10,7 +10,7 @@ from confluent_kafka import KafkaException, Producer
 from bridge.transports.kafka.client import build, explain, start_thread
 from bridge.transports.kafka.cluster import identity
 from bridge.transports.kafka.settings import KafkaQueue
-from bridge.transports.shared import Shared
+from bridge.transports.kit.connections import Shared
 
 _WRITING = {
     "enable.idempotence": True,

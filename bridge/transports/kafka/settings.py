@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
+from bridge.common.settings import Duration, Secret, Settings, Size, Text, Tls
 from bridge.contracts import ConfigError, Destination, Source
 from bridge.message import MAX_BODY, Message
-from bridge.settings import Duration, Secret, Settings, Size, Text, Tls
 from bridge.transports.kafka.options import Options
 from bridge.transports.queue import Queue, SourceContext
 

@@ -8,11 +8,11 @@ from typing import Any
 from starlette.datastructures import UploadFile
 from starlette.responses import Response
 
-from bridge import log, values
-from bridge.background import in_background
+from bridge.common import log, values
+from bridge.common.display import plural
+from bridge.common.supervisor import in_background
 from bridge.config.timing import parse_replay_rate
 from bridge.contracts import BridgeError
-from bridge.display import plural
 from bridge.message import to_millis
 from bridge.operations import control, records, rows
 from bridge.operations.post import BadMessage

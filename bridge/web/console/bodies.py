@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from bridge import values
-from bridge.body import UnreadableBody
+from bridge.common import values
+from bridge.common.body import UnreadableBody
 from bridge.message import Message, encoding_of
 from bridge.web.console.render import cut, visible
 

@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup, escape
 
-from bridge.display import plural, read_time, span
-from bridge.values import printable
+from bridge.common.display import plural, read_time, span
+from bridge.common.values import printable
 
 
 def link(path: str, /, **terms: Any) -> str:

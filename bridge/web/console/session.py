@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from bridge import log
+from bridge.common import log
 from bridge.contracts import BridgeError
 from bridge.operations.context import Context
 from bridge.web import uploads

@@ -1,0 +1,1 @@
+"""One process: its rules, reloads, heartbeat and maintenance."""

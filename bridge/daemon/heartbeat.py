@@ -1,0 +1,130 @@
+"""Once a second: tells the store how the rules are doing, and learns of pauses and of who holds which rule."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from bridge.common import log
+from bridge.contracts import BridgeError
+from bridge.daemon.rules import Running
+from bridge.daemon.state import state_of
+from bridge.registry.registration import Obstacle, Registration
+from bridge.store import progress
+from bridge.store.lease import Lease
+from bridge.store.progress import Control, WorkerState
+
+TELL_AGAIN = 5.0  # seconds; a store that was restored, or failed over to a standby, may have lost what it was told
+
+
+class Heartbeat:
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.database = lease.database
+        self.rules: dict[str, Running] = {}  # replaced, never changed, since other threads read it
+        self._registration: Registration | None = None
+        self._lock = threading.Lock()
+        self._told: dict[str, WorkerState] = {}
+        self._told_under: str | None = None
+        self._tell_again_at = 0.0
+        self._first_seen: dict[str, int | None] = {}  # other holders' renewal times
+        self._store_fault: str | None = None
+
+    def add(self, started: dict[str, Running], registration: Registration) -> None:
+        """`registration` is that of the config that the instance runs from now on."""
+        with self._lock:
+            self.rules, self._registration = self.rules | started, registration
+
+    def run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(min(1.0, self.lease.seconds / 6)):
+            self.beat()
+
+    def observe(self) -> None:
+        """Updates each rule's state and logs what changed. Never waits for the store."""
+        if self.lease.fault != self._store_fault:
+            if self.lease.fault:
+                log.warning("store outage", reason=self.lease.fault)
+            else:
+                log.info("store is back")
+            self._store_fault = self.lease.fault
+        for name, running in self.rules.items():
+            before = running.state
+            after = running.state = state_of(running.workers, before)
+            if after.state in ("outage", "stalled"):
+                if (after.state, after.reason) != (before.state, before.reason) and after.reason != self._store_fault:
+                    log.warning(after.state, rule=name, reason=after.reason)
+            elif before.state in ("outage", "stalled"):
+                log.info("recovered", rule=name)
+            elif after.state != before.state and {after.state, before.state} != {"running", "idle"}:
+                if after.reason:
+                    log.info(after.state, rule=name, reason=after.reason)
+                else:
+                    log.info("active", rule=name)
+            if after.held > before.held:
+                log.warning("messages held at the source", rule=name, reason=after.reason)
+
+    def beat(self) -> None:
+        with self._lock, suppress(BridgeError):  # the lease meets the same fault, and `observe` logs it
+            if (token := self.lease.token) and not self.lease.fault:
+                self._steer(token)
+                self._publish(token, self.rules.values())
+
+    def retire(self, gone: Sequence[Running], *, forget: bool) -> None:
+        """Writes the last counts of rules that have stopped, and lets other instances have them."""
+        with self._lock, suppress(BridgeError):
+            self.rules = {name: running for name, running in self.rules.items() if running not in gone}
+            if token := self.lease.token:
+                self._publish(token, gone, forget=forget)
+                for running in gone:
+                    if running.gate.holds() and not any(worker.thread.is_alive() for worker in running.workers):
+                        progress.let_go(self.database, token, running.rule.name)
+
+    def _obstacles(self, token: str) -> dict[str, Obstacle] | None:
+        """None if the store will not register the rules, as when its disk is full. Those at work then go on."""
+        try:
+            return self._registration.update(token) if self._registration else {}
+        except BridgeError as error:
+            for gate in (running.gate for running in self.rules.values()):
+                if gate.uninformed or (gate.rule.settings.mode != "shared" and gate.registered_under != token):
+                    gate.obstacle = Obstacle("outage", str(error))
+            return None
+
+    def _steer(self, token: str) -> None:
+        obstacles = self._obstacles(token)  # first, since a pause may follow a rule to its new name
+        controls = progress.controls(self.database)
+        limited = [name for name, running in self.rules.items() if running.rule.settings.rate_limit]
+        sharers = progress.sharers(self.database, limited, token) if limited else {}
+        for name, running in self.rules.items():
+            gate, control = running.gate, controls.get(name) or Control(name, None, None, None, None)
+            before = gate.closed(exclusive=False), gate.closed(exclusive=True)
+            gate.paused_by, gate.sharers = control.paused_by, 1 + sharers.get(name, 0)
+            if obstacles is not None:
+                gate.obstacle, gate.registered_under, gate.uninformed = obstacles.get(name), token, False
+            if gate.needs_holder and not gate.has_left() and not gate.obstacle and gate.registered_under == token:
+                ours = control.holder == token or (not control.holder and progress.hold(self.database, token, name))
+                gate.held_under, gate.holder = (token, None) if ours else (None, control.holder_name)
+                seen = self._first_seen.setdefault(control.holder or "", control.holder_seen_at)
+                gate.holder_lives = not ours and seen != control.holder_seen_at
+            if before != (gate.closed(exclusive=False), gate.closed(exclusive=True)):
+                running.wake()
+
+    def _publish(self, token: str, rules: Iterable[Running], *, forget: bool = False) -> None:
+        if token != self._told_under or time.monotonic() > self._tell_again_at:
+            self._told, self._told_under, self._tell_again_at = {}, token, time.monotonic() + TELL_AGAIN
+        states: dict[str, WorkerState | None] = {}
+        amounts: Counter[tuple[str, str]] = Counter()
+        unwritten = []
+        for running in rules:
+            name = running.rule.name
+            if forget or running.state != self._told.get(name):
+                states[name] = None if forget else running.state
+            counts, reports = running.tally.unwritten()
+            if counts or reports:
+                amounts.update({(name, counter): amount for counter, amount in counts.items()})
+                unwritten.append((running.tally, counts, reports))
+        if states or unwritten:
+            progress.publish(self.database, token, states, amounts, [r for _, _, reports in unwritten for r in reports])
+        for tally, counts, reports in unwritten:
+            tally.written(counts, reports)
+        self._told = {name: state for name, state in (self._told | states).items() if state}

@@ -1,0 +1,1 @@
+"""What the store knows of configs and their rules, so that each is recognised however it is spelt."""

@@ -1,0 +1,5 @@
+"""ActiveMQ Classic and Artemis over STOMP 1.2. docs/activemq.md says how each behaves."""
+
+from bridge.transports.activemq.settings import StompQueue
+
+__all__ = ["StompQueue"]

@@ -1,0 +1,176 @@
+"""What `check --connect` tries and asks. It leaves no message behind and takes none."""
+
+import contextlib
+from collections.abc import Iterator
+
+from bridge.contracts import Down
+from bridge.transports.activemq import artemis, classic, routing
+from bridge.transports.activemq.connection import Connection, Refused, as_outage, private_connection, require_sound
+from bridge.transports.activemq.frames import Broken
+from bridge.transports.activemq.management import RIGHTS, Management, managing
+from bridge.transports.activemq.routing import BrokerQueue, Route
+from bridge.transports.activemq.settings import Role, StompQueue
+from bridge.transports.queue import SourceContext
+
+
+def probe(settings: StompQueue) -> None:
+    with as_outage(settings), private_connection(settings):
+        pass
+
+
+def check_source(settings: StompQueue, context: SourceContext) -> list[str]:
+    with as_outage(settings):
+        require_sound(settings, "source")
+        with private_connection(settings) as connection:
+            if fault := connection.server.fault(reads_topic=settings.topic is not None):
+                raise Refused(fault)
+            if connection.artemis:
+                return _check_artemis_source(connection, settings, context)
+            with _trying(settings, f"read {settings.address()}"):
+                _subscribe(connection, {"destination": settings.address(), "activemq.prefetchSize": "0"})
+        warnings = []
+        if context.group_by == "group":
+            warnings.append("Classic hides the JMS group, so only messages that a bridge sent have a `group`")
+        if settings.topic is not None and not classic.may_use_temporary_queues(settings):
+            warnings.append("the login may not use temporary queues, so a drain ends after a second of silence")
+        return warnings
+
+
+def check_destination(settings: StompQueue) -> list[str]:
+    with as_outage(settings):
+        require_sound(settings, "destination")
+        with private_connection(settings) as connection:
+            if not connection.artemis:
+                with _trying(settings, f"send to {settings.address()}"):
+                    _send(connection, {"destination": settings.address()})
+                return []
+            if settings.verify_routing:
+                with contextlib.closing(routing.RouteCheck(connection, settings, lambda frames: None)) as check:
+                    route = check.route
+                warnings = _artemis_warnings(connection, route, "destination")
+                rival = _rival_warning(connection, route)
+            else:
+                route, rival = routing.as_written(settings), None
+                warnings = ["verify_routing is false, so a message that no queue takes counts as delivered"]
+                with contextlib.suppress(Refused), private_connection(settings) as other:
+                    warnings += _artemis_warnings(other, route, "destination")
+                    rival = _rival_warning(other, route)
+            if rival:
+                return [*warnings, rival]
+            with _trying(settings, f"send to {route.destination}"):
+                _send(connection, {"destination": route.destination, "destination-type": route.routing_type})
+            return warnings
+
+
+def _check_artemis_source(connection: Connection, settings: StompQueue, context: SourceContext) -> list[str]:
+    route, exists, rival = routing.as_written(settings), False, None
+    try:
+        with private_connection(settings) as other:
+            with managing(other) as management:
+                route = routing.resolve(management, settings, "source")
+                exists = bool(routing.queues_with(management, "name", route.queue))
+            warnings = _artemis_warnings(other, route, "source")
+            rival = None if exists else _rival_warning(other, route)
+    except (Refused, ValueError) as error:
+        if settings.verify_text:
+            raise Refused(f"{artemis.UNVERIFIED}: {error}") from None
+        warnings = [f"without {RIGHTS}, neither the backlog nor the queue's settings can be seen"]
+    if settings.topic is not None and not exists:
+        # A subscription that this check made would keep messages from now on, whether or not the rule ever runs.
+        warnings.append(f"the rights to create and read the subscription {route.queue} were not tried")
+    elif rival:
+        warnings.append(rival)
+    else:
+        with _trying(settings, f"read {route.destination}"):
+            destination = route._replace(is_qualified=route.is_qualified or settings.topic is not None).destination
+            _subscribe(connection, _artemis_look(destination, route.routing_type))
+    if context.exclusive:
+        lock = artemis.lock_address(route)
+        with _trying(settings, f"use the queue {lock}, which an ordered rule needs"):
+            _subscribe(connection, _artemis_look(lock, routing.ANYCAST))
+            _send(connection, {"destination": lock, "destination-type": routing.ANYCAST})
+    return warnings
+
+
+def _rival_warning(connection: Connection, route: Route) -> str | None:
+    """Says so if using the route would create a queue that takes a share of other queues' messages.
+
+    The check must not create such a queue: if its name is a slip, nobody will ever read it.
+    """
+    with managing(connection) as management, contextlib.suppress(ValueError):
+        queues = routing.queues_with(management, "address", route.address)
+        others = [queue.name for queue in queues if queue.routing_type == routing.ANYCAST]
+        is_new = route.routing_type == routing.ANYCAST and all(queue.name != route.queue for queue in queues)
+        if is_new and others and routing.address_settings(management, route.address).get("autoCreateQueues", True):
+            return (
+                f"the address {route.address} has no queue {route.queue}; the rule would create it, and it would take "
+                f"a share of the messages that go to {min(others)}, so the rights to it were not tried"
+            )
+    return None
+
+
+def _artemis_look(destination: str, routing_type: str) -> dict[str, str]:
+    """The broker ignores the selector on a multicast queue. It then sends one message, which goes back uncounted."""
+    return {"destination": destination, "subscription-type": routing_type, "consumer-window-size": "0"} | {
+        "selector": "bridge_check = 'no message has this'"
+    }
+
+
+def _subscribe(connection: Connection, headers: dict[str, str]) -> None:
+    name = connection.new_name()
+    connection.ask("SUBSCRIBE", {"id": name, "ack": "client-individual", **headers})
+    connection.ask("UNSUBSCRIBE", {"id": name})
+
+
+def _send(connection: Connection, headers: dict[str, str]) -> None:
+    """The broker checks the right at once, and the transaction is never committed."""
+    name = connection.new_name()
+    connection.ask("BEGIN", {"transaction": name})
+    connection.ask("SEND", {"transaction": name, "persistent": "true", **headers})
+    connection.ask("ABORT", {"transaction": name})
+
+
+@contextlib.contextmanager
+def _trying(settings: StompQueue, action: str) -> Iterator[None]:
+    try:
+        yield
+    except Broken as error:
+        raise Down(f"{settings.key}: cannot {action}: {error}") from None
+
+
+def _artemis_warnings(connection: Connection, route: Route, role: Role) -> list[str]:
+    with managing(connection) as management:
+        try:
+            return list(_losses(management, route, role))
+        except ValueError as error:
+            return [f"the broker does not show its settings: {error}"]
+
+
+def _losses(management: Management, route: Route, role: Role) -> Iterator[str]:
+    if not management.ask("broker", "persistenceEnabled"):
+        yield "the broker has persistence turned off, so a restart loses every message"
+    elif not management.ask("broker", "journalSyncTransactional"):
+        yield "the broker confirms a commit before it is on disk (journal-sync-transactional is false)"
+    policy = routing.address_settings(management, route.address)
+    for key, name in ("addressFullMessagePolicy", "address-full-policy"), ("pageFullMessagePolicy", "page-full-policy"):
+        if policy.get(key) == "DROP":
+            yield f"{route.address} has the {name} DROP, so the broker discards what comes while it is full"
+    if not policy.get("expiryAddress") and max(policy.get("expiryDelay", -1), policy.get("maxExpiryDelay", -1)) >= 0:
+        yield f"{route.address} gives messages an expiry and has no expiry address, so the broker discards old ones"
+    limit = policy.get("maxDeliveryAttempts", 10)
+    if role == "source" and limit > 0 and not policy.get("deadLetterAddress"):
+        yield f"{route.address} has no dead-letter address, so the broker discards a message after {limit} deliveries"
+    queues = routing.queues_with(management, "address", route.address)
+    for queue in route._replace(is_qualified=route.is_qualified or role == "source").among(queues):
+        yield from _queue_losses(queue)
+
+
+def _queue_losses(queue: BrokerQueue) -> Iterator[str]:
+    if not queue.durable:
+        yield f"{queue.name} is not durable, so a restart of the broker empties it"
+    if queue.ring_size >= 0:
+        yield f"{queue.name} is a ring queue, which keeps only its newest {queue.ring_size:,} messages"
+    if queue.last_value or queue.last_value_key:
+        yield f"{queue.name} is a last-value queue, where a message replaces an earlier one with the same key"
+    if queue.purge_on_no_consumers:
+        yield f"{queue.name} has purge-on-no-consumers, so it is emptied when its last consumer leaves"

@@ -1,0 +1,78 @@
+"""Keeps in the store the messages of a source that cannot keep them: its failures, and those that it may discard."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from bridge.contracts import Delivery, Unavailable, digest
+from bridge.store import enqueue, handover, rows
+from bridge.store.failures import Verdict
+from bridge.transports.database.deliveries import fingerprint_of, past_of
+from bridge.transports.database.source import RowSource
+
+
+class Parking:
+    """Writes to the queue that `source` reads, one row for a message however often its own source delivers it.
+
+    `keep` is the longest that a receipt lasts. `hop` is what the worker adds to the hops of a message that it takes.
+    """
+
+    def __init__(self, source: RowSource, keep: float, hop: int = 1) -> None:
+        self.source = source
+        self.database, self.queue = source.database, source.queue
+        self.keep = keep
+        self.hop = hop
+
+    def park(self, failed: Sequence[tuple[Delivery, Verdict]], *, plain: bool = False) -> list[bool]:
+        """Tells for each whether it got a row now. With `plain`, a field that has no stored form is kept as text."""
+        parked = [(self._encode(d, plain), v.columns(fingerprint_of(d), past_of(d).history)) for d, v in failed]
+        with self.database.transaction() as connection:
+            new = self._lack_rows(connection, [delivery for delivery, _ in failed])
+            enqueue.add_failed(connection, compress(parked, new))
+        self.source.expect([verdict.wait for _, verdict in failed])
+        return new
+
+    def adopt(self, deliveries: Sequence[Delivery]) -> list[bool]:
+        """As `park`, but untried, so that they run under a claim."""
+        if fault := self.source.lease.fault:  # they can run without the store, so they must not wait for it
+            raise Unavailable(fault)
+        encoded = [(*self._encode(delivery, plain=False), fingerprint_of(delivery)) for delivery in deliveries]
+        with self.database.transaction() as connection:
+            new = self._lack_rows(connection, deliveries)
+            enqueue.add(self.database, connection, list(compress(encoded, new)), "fingerprint")
+        self.source.expect([0])
+        return new
+
+    def end_receipts(self, keys: Sequence[bytes]) -> None:
+        if fault := self.source.lease.fault:
+            raise Unavailable(fault)
+        handover.end_receipts(self.database, keys)
+
+    def _encode(self, delivery: Delivery, plain: bool) -> tuple[Any, ...]:
+        message = delivery.taken.replace(hops=delivery.taken.hops - self.hop)  # it has not passed yet
+        return (rows.encode_failed if plain else rows.encode)(self.queue, message)
+
+    def _lack_rows(self, connection: Any, deliveries: Sequence[Delivery]) -> list[bool]:
+        """A receipt only says that a row may exist. If that row is gone, this delivery needs one of its own."""
+        scope = f"parked {self.queue}"
+        for delivery in deliveries:
+            delivery.receipt = enqueue.receipt_of(scope, delivery)
+        new = enqueue.first_times(connection, [delivery.receipt for delivery in deliveries], self.keep)
+        new = enqueue.without_former(connection, scope, deliveries, new, self.keep)
+        if all(new):
+            return new
+        known = [_fingerprints(delivery) for delivery, is_new in zip(deliveries, new, strict=True) if not is_new]
+        stored = handover.with_rows(connection, self.queue, set().union(*known))
+        stored.update(delivery.key for delivery in compress(deliveries, new))
+        for at, delivery in enumerate(deliveries):
+            if not new[at] and stored.isdisjoint(_fingerprints(delivery)):
+                new[at] = True
+                stored.add(delivery.key)
+        return new
+
+
+def _fingerprints(delivery: Delivery) -> set[bytes]:
+    former = delivery.former_identity
+    return (
+        {delivery.key} if former is None else {delivery.key, fingerprint_of(delivery), digest(former, delivery.taken)}
+    )

@@ -1,0 +1,128 @@
+"""A destination for work that blocks: threads that share one queue of deliveries."""
+
+import threading
+import time
+import traceback
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Sequence
+
+from bridge.common.secrets import redact
+from bridge.contracts import SKIPPED, WINDOW, Delivery, Destination, Down, Outcome, Report, Retry, Unavailable
+
+AHEAD = 0.05  # seconds of work that each consumer may have waiting; more would starve other instances
+
+
+class _Turn(threading.local):
+    """What a consumer's thread knows of the batch in its hands."""
+
+    generation: int | None = None
+    recalls = 0
+    answered: list[Delivery]
+    returned = 0
+
+
+class Pool(Destination):
+    """Runs `deliver` on `consumers` threads, in batches of at most `batch`."""
+
+    def __init__(self, consumers: int, batch: int = 1) -> None:
+        self.consumers = consumers
+        self._batch = batch
+        self._waiting: deque[Delivery] = deque()
+        self._changed = threading.Condition()
+        self._generation = 0  # threads of an earlier `open` end when they see it move
+        self._halted = False
+        self._recalls = 0
+        self._turn = _Turn()
+        self._pace = 1.0  # seconds a message, smoothed
+
+    @abstractmethod
+    def deliver(self, batch: list[Delivery], consumer: int) -> None:
+        """Do the work on the thread numbered `consumer`, and call `report` once for each delivery."""
+
+    def open(self, report: Report) -> None:
+        self._report = report
+        self._halted = False
+        for consumer in range(self.consumers):
+            try:
+                threading.Thread(target=self._consume, args=(consumer, self._generation), daemon=True).start()
+            except RuntimeError as error:  # a limit on threads, such as systemd's TasksMax
+                raise Down(f"cannot start consumer {consumer + 1} of {self.consumers}: {error}") from None
+
+    def submit(self, deliveries: Sequence[Delivery]) -> None:
+        with self._changed:
+            self._waiting.extend(deliveries)
+            self._changed.notify(len(deliveries))
+
+    def report(self, deliveries: Sequence[Delivery], outcome: Outcome) -> None:
+        turn = self._turn
+        if turn.generation not in (None, self._generation):
+            return  # given up by `close`, and perhaps submitted again since
+        if isinstance(outcome, Unavailable):
+            self._halted = True  # until the worker has seen it, so that nothing overtakes these
+        self._report(deliveries, outcome)
+        if turn.generation is not None:
+            turn.answered += deliveries
+
+    def give_back(self, deliveries: Sequence[Delivery], *, halt: bool = False) -> None:
+        """For `deliver`: these have not started, so any consumer may have them. `halt` if an Unavailable follows."""
+        turn = self._turn
+        turn.returned += len(deliveries)
+        with self._changed:
+            if (turn.generation, turn.recalls) == (self._generation, self._recalls):
+                turn.answered += deliveries
+                self._halted |= halt
+                self._waiting.extendleft(reversed(deliveries))
+                self._changed.notify(len(deliveries))
+                return
+        self.report(deliveries, SKIPPED)
+
+    def recall(self) -> None:
+        with self._changed:
+            skipped = list(self._waiting)
+            self._waiting.clear()
+            self._halted = False
+            self._recalls += 1
+        if skipped:
+            self._report(skipped, SKIPPED)
+
+    def close(self) -> None:
+        with self._changed:
+            self._generation += 1
+            self._waiting.clear()
+            self._changed.notify_all()
+
+    def window(self) -> int:
+        return min(max(WINDOW, self.consumers), self.consumers + round(self.consumers * AHEAD / self._pace))
+
+    def next_batch(self) -> list[Delivery]:
+        """A fair share of what waits. Called with the lock held and at least one delivery waiting."""
+        waiting = self._waiting
+        batch = [waiting.popleft()]
+        share = min(self._batch, 1 + len(waiting) // self.consumers)
+        while len(batch) < share and not (batch[0].alone or waiting[0].alone):
+            batch.append(waiting.popleft())
+        return batch
+
+    def _consume(self, consumer: int, generation: int) -> None:
+        turn = self._turn
+        turn.generation = generation
+        while True:
+            batch: list[Delivery] = []  # an idle thread holds no bodies
+            turn.answered, turn.returned = [], 0
+            with self._changed:
+                self._changed.wait_for(lambda: generation != self._generation or (self._waiting and not self._halted))
+                if generation != self._generation:
+                    return
+                batch, turn.recalls = self.next_batch(), self._recalls
+            started = time.perf_counter()
+            try:
+                self.deliver(batch, consumer)
+                if len(turn.answered) < len(batch) and generation == self._generation:
+                    raise RuntimeError(f"{type(self).__name__} gave the message no outcome")
+            except BaseException as error:  # a fault of ours must not lose the thread, or leave the batch unanswered
+                answered = set(turn.answered)
+                fault = Retry(redact(f"{type(error).__name__}: {error}"), detail=redact(traceback.format_exc()))
+                self.report([delivery for delivery in batch if delivery not in answered], fault)
+            pace = max((time.perf_counter() - started) / max(1, len(batch) - turn.returned), 1e-6)
+            self._pace = (self._pace * pace) ** 0.5

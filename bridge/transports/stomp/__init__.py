@@ -1,5 +1,0 @@
-"""ActiveMQ Classic and Artemis over STOMP 1.2. docs/activemq.md says how each behaves."""
-
-from bridge.transports.stomp.settings import StompQueue
-
-__all__ = ["StompQueue"]
