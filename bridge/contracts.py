@@ -29,7 +29,7 @@ class ConfigError(BridgeError):
         self.faults = faults
 
 
-class Setback(BridgeError):
+class DeliveryError(BridgeError):
     """Why a message was not delivered. `detail` holds a traceback or a response.
 
     `after` is the user's own wait in seconds, and replaces that of the retry policy. `not_before` is the wait that a
@@ -50,7 +50,7 @@ class Setback(BridgeError):
         self.detail = detail
 
 
-class Retry(Setback):
+class Retry(DeliveryError):
     """This message failed: spend an attempt and try it later."""
 
 
@@ -58,11 +58,11 @@ class Crash(Retry):
     """This message killed or hung its process: two more tries, each alone, whatever the retry policy."""
 
 
-class Reject(Setback):
+class Reject(DeliveryError):
     """This message can never succeed: make it a dead letter now."""
 
 
-class Unavailable(Setback):
+class Unavailable(DeliveryError):
     """An outage: back off as a rule and spend no attempt, unless other messages prove to pass meanwhile."""
 
 
@@ -70,11 +70,11 @@ class Down(Unavailable):
     """An outage that no message can have caused, such as a refused connection: close, back off, open again."""
 
 
-class Unknown(Down):
+class Unconfirmed(Down):
     """The connection broke with this message unconfirmed: it may have arrived, and may be the cause."""
 
 
-class NotStarted(Unavailable):
+class GivenBack(Unavailable):
     """The destination gave the message back without trying it, so it can be submitted again at once."""
 
 
@@ -86,25 +86,25 @@ class Done(Enum):
     DROPPED = "dropped"  # on the user's order
 
 
-class Skipped:
+class NotStarted:
     """The destination did not start on this message and gives it back."""
 
 
-SKIPPED = Skipped()
-Outcome = Done | Setback | Skipped
+NOT_STARTED = NotStarted()
+Outcome = Done | DeliveryError | NotStarted
 
 
-def setback_of(outcome: object) -> Setback | None:
+def error_of(outcome: object) -> DeliveryError | None:
     """Returns None if the outcome finishes its message, and otherwise the reason why it does not.
 
     Every reader of outcomes asks this function, so that nothing but `Done` can pass for a confirmation.
     """
     if isinstance(outcome, Done):
         return None
-    if isinstance(outcome, Setback):
+    if isinstance(outcome, DeliveryError):
         return outcome
-    if isinstance(outcome, Skipped):
-        return NotStarted("the destination gave the message back without trying it")
+    if isinstance(outcome, NotStarted):
+        return GivenBack("the destination gave the message back without trying it")
     return Down(f"the destination reported a {type(outcome).__name__}, which is not an outcome")
 
 
@@ -256,7 +256,7 @@ class Destination(ABC):
         return WINDOW
 
     def recall(self) -> None:  # noqa: B027
-        """Report SKIPPED for all that has not started. The worker calls it on a pause, a stop and each Unavailable."""
+        """Report NOT_STARTED for all that has not started. The worker calls it on a pause, a stop and each Unavailable."""
 
     def patience(self) -> float:
         """Seconds without any report after which the rule counts as stalled."""

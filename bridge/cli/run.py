@@ -16,7 +16,7 @@ from bridge.contracts import BridgeError
 
 if TYPE_CHECKING:
     from bridge.daemon.instance import Daemon
-    from bridge.daemon.rules import Running
+    from bridge.daemon.rules import RunningRule
 
 
 def log_options(command: F) -> F:
@@ -117,7 +117,7 @@ def _progress(daemon: "Daemon", *, shown: bool) -> Iterator[None]:
             bar.update(task, total=meter.done(), completed=meter.done())
 
 
-def _verdict(daemon: "Daemon", ended: Sequence["Running"]) -> int:
+def _verdict(daemon: "Daemon", ended: Sequence["RunningRule"]) -> int:
     from bridge.operations.progress import remains
 
     assert daemon.drain

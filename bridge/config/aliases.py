@@ -7,7 +7,7 @@ from bridge.common.secrets import Url
 from bridge.config.faults import Faults
 from bridge.config.model import Config, Rule
 from bridge.config.relations import check_relations
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 
 
 def with_store_aliases(config: Config, aliases: Collection[Url]) -> Config:
@@ -15,7 +15,7 @@ def with_store_aliases(config: Config, aliases: Collection[Url]) -> Config:
     moved = {
         name: queue.model_copy(update={"url": config.store.url})
         for name, queue in config.queues.items()
-        if isinstance(queue, SqlQueue) and queue.url in aliases
+        if isinstance(queue, DatabaseQueue) and queue.url in aliases
     }
     if not moved:
         return config

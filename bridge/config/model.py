@@ -21,7 +21,7 @@ from bridge.expressions.selectors import FilterField
 from bridge.message import Message
 from bridge.steps import Step
 from bridge.tasks import Task
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Queue
 
 ALERTS = "bridge:alerts"  # the database queue that alerts leave from, and the rule that sends them on
@@ -151,7 +151,7 @@ class Config:
     loaded_at: float = field(default_factory=time.time, compare=False)
 
     def in_store(self, queue: Queue | None) -> bool:
-        return isinstance(queue, SqlQueue) and queue.url == self.store.url
+        return isinstance(queue, DatabaseQueue) and queue.url == self.store.url
 
     def stored_as(self, name: str) -> str:
         """The `queue` column of the rows that the store keeps for the queue of this config name."""

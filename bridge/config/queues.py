@@ -8,7 +8,7 @@ from bridge import transports
 from bridge.common import secrets
 from bridge.config.faults import Faults, did_you_mean, keys_of, name_problem
 from bridge.contracts import ConfigError
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Queue
 
 
@@ -77,13 +77,13 @@ class Queues:
         merged = {name: value for name, value in merged.items() if name in known}
         merged = {"name": label or "unnamed", **merged, "label": label, "key": server_key}
         queue = self.faults.validate(kind, merged, server_key, lambda field: key if field in own else server_key)
-        if isinstance(queue, SqlQueue) and (problem := name_problem(queue.name)):
+        if isinstance(queue, DatabaseQueue) and (problem := name_problem(queue.name)):
             self.faults.add(f"{key}.name" if "name" in own else key, problem)
         return queue
 
     def _transport(self, written: Any, key: str) -> type[Queue] | None:
         if written is self.store_url:
-            return SqlQueue
+            return DatabaseQueue
         if not isinstance(written, str):
             self.faults.add(f"{key}.url", "expected text in quotes")
             return None

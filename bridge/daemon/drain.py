@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from bridge.daemon.maintenance import Upkeep
+from bridge.daemon.maintenance import Maintenance
 from bridge.daemon.state import STUCK_AFTER, fault_of
 from bridge.engine.worker import Worker
 
@@ -14,8 +14,8 @@ class Drain:
     A worker that cannot move counts as finished: it is paused, another instance has its rule, or its outage lasts.
     """
 
-    def __init__(self, upkeep: Upkeep, patience: float) -> None:
-        self.upkeep = upkeep
+    def __init__(self, maintenance: Maintenance, patience: float) -> None:
+        self.maintenance = maintenance
         self.patience = patience
         self.finished = False
         self.outages: dict[str, str] = {}  # the reason, by rule
@@ -53,10 +53,10 @@ class Drain:
                     if held := [line for feed in worker.feeds for line in feed.held]:
                         self.held[worker.plan.rule.name] = held
                 if not self.outages:  # a short run never lives to the daemon's own pruning
-                    self.upkeep.prune(receipts=True)
+                    self.maintenance.prune(receipts=True)
                 self.finished = True
                 return True
-            self.upkeep.look()  # may expire messages or raise alerts, which are work again
+            self.maintenance.look()  # may expire messages or raise alerts, which are work again
         if not self._asked_at:
             self._asked_at = time.monotonic()
             for worker in active:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from bridge.common import log
 from bridge.contracts import BridgeError
-from bridge.daemon.rules import Running
+from bridge.daemon.rules import RunningRule
 from bridge.daemon.state import state_of
 from bridge.registry.registration import Obstacle, Registration
 from bridge.store import progress
@@ -22,7 +22,7 @@ class Heartbeat:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.database = lease.database
-        self.rules: dict[str, Running] = {}  # replaced, never changed, since other threads read it
+        self.rules: dict[str, RunningRule] = {}  # replaced, never changed, since other threads read it
         self._registration: Registration | None = None
         self._lock = threading.Lock()
         self._told: dict[str, WorkerState] = {}
@@ -31,7 +31,7 @@ class Heartbeat:
         self._first_seen: dict[str, int | None] = {}  # other holders' renewal times
         self._store_fault: str | None = None
 
-    def add(self, started: dict[str, Running], registration: Registration) -> None:
+    def add(self, started: dict[str, RunningRule], registration: Registration) -> None:
         """`registration` is that of the config that the instance runs from now on."""
         with self._lock:
             self.rules, self._registration = self.rules | started, registration
@@ -70,7 +70,7 @@ class Heartbeat:
                 self._steer(token)
                 self._publish(token, self.rules.values())
 
-    def retire(self, gone: Sequence[Running], *, forget: bool) -> None:
+    def retire(self, gone: Sequence[RunningRule], *, forget: bool) -> None:
         """Writes the last counts of rules that have stopped, and lets other instances have them."""
         with self._lock, suppress(BridgeError):
             self.rules = {name: running for name, running in self.rules.items() if running not in gone}
@@ -109,7 +109,7 @@ class Heartbeat:
             if before != (gate.closed(exclusive=False), gate.closed(exclusive=True)):
                 running.wake()
 
-    def _publish(self, token: str, rules: Iterable[Running], *, forget: bool = False) -> None:
+    def _publish(self, token: str, rules: Iterable[RunningRule], *, forget: bool = False) -> None:
         if token != self._told_under or time.monotonic() > self._tell_again_at:
             self._told, self._told_under, self._tell_again_at = {}, token, time.monotonic() + TELL_AGAIN
         states: dict[str, WorkerState | None] = {}
@@ -119,12 +119,12 @@ class Heartbeat:
             name = running.rule.name
             if forget or running.state != self._told.get(name):
                 states[name] = None if forget else running.state
-            counts, reports = running.tally.unwritten()
+            counts, reports = running.stats.unwritten()
             if counts or reports:
                 amounts.update({(name, counter): amount for counter, amount in counts.items()})
-                unwritten.append((running.tally, counts, reports))
+                unwritten.append((running.stats, counts, reports))
         if states or unwritten:
             progress.publish(self.database, token, states, amounts, [r for _, _, reports in unwritten for r in reports])
-        for tally, counts, reports in unwritten:
-            tally.written(counts, reports)
+        for stats, counts, reports in unwritten:
+            stats.written(counts, reports)
         self._told = {name: state for name, state in (self._told | states).items() if state}

@@ -23,8 +23,8 @@ from bridge.config.load import code_faults, housekeeping_rules, unresolved
 from bridge.contracts import WINDOW, BridgeError, ConfigError, Down
 from bridge.daemon.drain import Drain
 from bridge.daemon.heartbeat import Heartbeat
-from bridge.daemon.maintenance import Upkeep
-from bridge.daemon.rules import Running, signature
+from bridge.daemon.maintenance import Maintenance
+from bridge.daemon.rules import RunningRule, signature
 from bridge.daemon.systemd import Notifier
 from bridge.engine.plan import Planner
 from bridge.engine.worker import Worker
@@ -43,7 +43,7 @@ class Change(NamedTuple):
 
     config: Config
     rules: list[Rule]  # all that this instance runs of it
-    planned: dict[str, Running]  # those of them that do not run yet in this form
+    planned: dict[str, RunningRule]  # those of them that do not run yet in this form
     registration: Registration
 
 
@@ -76,8 +76,8 @@ class Daemon:
         self.databases = Databases(self.config)
         self._dead_threads = watch_threads()  # before the first one starts
         self.heartbeat = Heartbeat(self.databases.lease(self.config.store.url, self.name))
-        self.upkeep = Upkeep(self.config, self.databases)
-        self.drain = Drain(self.upkeep, self.config.daemon.drain_patience) if drain else None
+        self.maintenance = Maintenance(self.config, self.databases)
+        self.drain = Drain(self.maintenance, self.config.daemon.drain_patience) if drain else None
 
     def _choose(self, config: Config) -> list[Rule]:
         rules = [*config.select(self._patterns), *housekeeping_rules(config)]
@@ -86,7 +86,7 @@ class Daemon:
         return rules
 
     @property
-    def running(self) -> list[Running]:
+    def running(self) -> list[RunningRule]:
         return list(self.heartbeat.rules.values())
 
     @property
@@ -113,7 +113,7 @@ class Daemon:
         """May be called from any thread."""
         self._commands.put(signal.SIGTERM)
 
-    def run(self) -> list[Running]:
+    def run(self) -> list[RunningRule]:
         """Returns the rules as they ended."""
         self._begin(self._start_up)
         try:
@@ -174,9 +174,9 @@ class Daemon:
         with suppress(Down):  # an outage is no reason not to start; a store from a newer release is
             self.databases.store.prepare()
         change = self._prepare(self._identified(self.config))
-        self.config = self.upkeep.config = change.config
+        self.config = self.maintenance.config = change.config
         self._start(change)
-        for chore in (self.heartbeat, self.upkeep):
+        for chore in (self.heartbeat, self.maintenance):
             threading.Thread(target=chore.run, args=(self._stopped,), name=type(chore).__name__, daemon=True).start()
         gc.freeze()  # collections need not walk the modules and the config again and again
         log.info("started", instance=self.name, rules=len(self.config.select(self._patterns)))
@@ -197,7 +197,7 @@ class Daemon:
         if faults:
             raise ConfigError(*faults)
         planner = Planner(config, self.databases, self.name, drain=self.drain is not None)
-        return Change(config, rules, {rule.name: Running(planner.plan(rule)) for rule in fresh}, registration)
+        return Change(config, rules, {rule.name: RunningRule(planner.plan(rule)) for rule in fresh}, registration)
 
     def _start(self, change: Change) -> None:
         started = change.planned
@@ -216,7 +216,7 @@ class Daemon:
                 if not self._stopping:  # and a stop that comes later finds it among the heartbeat's rules
                     worker.thread.start()
 
-    def _stop(self, rules: Sequence[Running], hurry: Callable[[], bool] = lambda: False) -> None:
+    def _stop(self, rules: Sequence[RunningRule], hurry: Callable[[], bool] = lambda: False) -> None:
         workers = [worker for running in rules for worker in running.workers]
         deadline = time.monotonic() + self.config.daemon.stop_timeout
         for worker in workers:
@@ -267,7 +267,7 @@ class Daemon:
         for running in leaving:
             if successor := change.planned.get(running.rule.name):
                 successor.gate.succeed(running.gate)
-        self.config = self.upkeep.config = change.config
+        self.config = self.maintenance.config = change.config
         self._start(change)
         self._release_databases()
 
@@ -276,7 +276,7 @@ class Daemon:
         read = outside_urls(config, (running.rule.source for running in self.running))
         self.databases.release_unused(read, outside_urls(config, config.queues.values()))
 
-    def _shut_down(self) -> list[Running]:
+    def _shut_down(self) -> list[RunningRule]:
         self._notifier.status("stopping", "STOPPING=1")
         self._notifier.needs(self._stop_limit + 1)
         self._stopping = True

@@ -20,7 +20,7 @@ VACUUM_EVERY = 10.0  # or longer, so that it takes a twentieth of the time at mo
 GRACE = 600.0  # receipts outlive a long stop by this much, so that its redeliveries still meet them
 
 
-class Upkeep:
+class Maintenance:
     def __init__(self, config: Config, databases: Databases) -> None:
         self.config = config
         self.database = databases.store

@@ -15,9 +15,9 @@ def signature(rule: Rule) -> bytes:
     return hashlib.sha256(ascii([rule.text, revealed, *rule.references()]).encode()).digest()
 
 
-class Running:
+class RunningRule:
     def __init__(self, plans: list[Plan]) -> None:
-        self.rule, self.gate, self.tally = plans[0].rule, plans[0].gate, plans[0].tally
+        self.rule, self.gate, self.stats = plans[0].rule, plans[0].gate, plans[0].stats
         self.signature = signature(self.rule)
         self.workers = [Worker(plan) for plan in plans]
         self.state: WorkerState = state_of(self.workers, None)

@@ -38,7 +38,7 @@ def _state(worker: Worker) -> tuple[str, str | None, float | None]:
     reason = f"{len(held)} held at the source: {held[0]}" if held else None
     if held and plan.rule.settings.mode != "shared":
         return "stalled", f"in order behind a message that is held at the source: {held[0]}", None
-    if worker.window or plan.tally.started:
+    if worker.window or plan.stats.started:
         return "running", reason, None
     if plan.timer and not plan.timer.is_open():
         reason = f"next run at {datetime.fromtimestamp(plan.timer.due).astimezone().isoformat(timespec='seconds')}"

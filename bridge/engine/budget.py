@@ -12,10 +12,10 @@ WHOLE = 2  # workers that may fill a whole window all the same
 IDLE_AFTER = 0.2
 
 _lock = threading.Lock()
-_holders: list["Share"] = []
+_holders: list["MemoryBudget"] = []
 
 
-class Share:
+class MemoryBudget:
     """How many messages one worker may have in hand, and so have its source prefetch."""
 
     def __init__(self, window: Window, rules: int, consumers: int) -> None:

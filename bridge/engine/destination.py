@@ -8,7 +8,7 @@ from bridge.contracts import BridgeError, Delivery, Destination, Down, Outcome, 
 from bridge.engine.outage import Outage
 
 
-class Outlet:
+class DestinationConnection:
     def __init__(self, destination: Destination, outage: Outage, wake: Callable[[], None]) -> None:
         self.destination = destination
         self.outage = outage

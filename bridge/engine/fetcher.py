@@ -4,26 +4,28 @@ import time
 from collections.abc import Callable, Sequence
 
 from bridge.contracts import WINDOW_BYTES, Delivery
-from bridge.engine.budget import Share
+from bridge.engine.budget import MemoryBudget
 from bridge.engine.plan import Plan
-from bridge.engine.source import Feed
+from bridge.engine.source import SourceConnection
 from bridge.engine.window import Window
 
 RETRIES_IN_A_ROW = 8  # takes that may give only retries before the store stops going first
 
 
-class Admission:
+class Fetcher:
     """Retries and fresh messages take turns at going first. Untried rows of an earlier source always go first.
 
     Such rows were staged under an earlier config, or were moved to the store from the front of the broker's queue.
     Either way they are older than all that the later sources still have.
     """
 
-    def __init__(self, plan: Plan, window: Window, feeds: Sequence[Feed], wanted: Callable[[], int]) -> None:
+    def __init__(
+        self, plan: Plan, window: Window, feeds: Sequence[SourceConnection], wanted: Callable[[], int]
+    ) -> None:
         self.plan = plan
         self.window = window
         self.feeds = feeds
-        self.share = Share(window, plan.rules, plan.rule.settings.consumers)
+        self.share = MemoryBudget(window, plan.rules, plan.rule.settings.consumers)
         self.broker = next((number for number, feed in enumerate(feeds) if feed.source is plan.broker), None)
         self.ticket = 0  # the next delivery's
         self.reach = 0  # in an outage, a prefetch that is larger than the rule's capacity
@@ -93,7 +95,7 @@ class Admission:
                 for delivery in deliveries:
                     delivery.at_risk = True
             self.exposed |= any([delivery.at_risk for delivery in deliveries])  # noqa: C419
-        plan.tally.begin()
+        plan.stats.begin()
         self.window.enter(deliveries)
         self.window.waiting.extend(deliveries)
         self.share.took(self._wanted())  # only now does the window count them

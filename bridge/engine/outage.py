@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from bridge.contracts import Delivery, Down, Unavailable, Unknown
+from bridge.contracts import Delivery, Down, Unavailable, Unconfirmed
 
 MAX_DOUBTS = 20_000
 MAX_QUIET = 3600.0
@@ -93,13 +93,13 @@ class Outage:
     def blames(self, delivery: Delivery, error: Unavailable, *, blamed_before: bool) -> bool:
         if type(error) is Down:
             return False
-        alone = not isinstance(error, Unknown) or delivery.key in self._twice
+        alone = not isinstance(error, Unconfirmed) or delivery.key in self._twice
         # Once a whole round has been refused, the message that passed says nothing about the destination any more.
         if alone and not self.is_certain and self._is_passed(delivery):
             self.clear([delivery])
             self.has_blamed = True
             return True
-        if blamed_before and not isinstance(error, Unknown):
+        if blamed_before and not isinstance(error, Unconfirmed):
             self._culprits.add(delivery.key)
         return False
 
@@ -119,26 +119,30 @@ class Outage:
                 self._doubts, self._singly, self._twice, self._tries, self._culprits = {}, set(), set(), {}, set()
             for delivery in deliveries:
                 # A second break counts against a message only if another has passed since the first.
-                if isinstance(error, Unknown) and delivery.key in self._singly and self._is_passed(delivery):
+                if isinstance(error, Unconfirmed) and delivery.key in self._singly and self._is_passed(delivery):
                     self._twice.add(delivery.key)
-                elif isinstance(error, Unknown) or delivery is not self.scout:
+                elif isinstance(error, Unconfirmed) or delivery is not self.scout:
                     # A scout's turn may come hours later, and in another outage.
                     self._doubts[delivery.key] = self.recoveries
                 self._tries[delivery.key] = self._tries.get(delivery.key, 0) + 1
                 self._round.add(delivery.key)
-                if isinstance(error, Unknown):
+                if isinstance(error, Unconfirmed):
                     self._singly.add(delivery.key)
         if probed:
             self.probe = None
         if first:
             self._budget, self._culprit_budget, self._round_over = 3, MAX_ROUND, False
-        if not isinstance(error, Down | Unknown) and deliveries and all(d.key in self._culprits for d in deliveries):
+        if (
+            not isinstance(error, Down | Unconfirmed)
+            and deliveries
+            and all(d.key in self._culprits for d in deliveries)
+        ):
             self._not_before = now + asked
             self._culprit_budget -= 1
             return
         if probed and not first:
-            self._budget = min(self._budget, 2) - 1 if isinstance(error, Unknown) else self._budget - 1
-        if type(error) is Down or self._budget <= 0 or (first and (asked or isinstance(error, Unknown))):
+            self._budget = min(self._budget, 2) - 1 if isinstance(error, Unconfirmed) else self._budget - 1
+        if type(error) is Down or self._budget <= 0 or (first and (asked or isinstance(error, Unconfirmed))):
             self._budget = 0
             self._end_round(now)
         if asked:

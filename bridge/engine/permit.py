@@ -11,7 +11,7 @@ from bridge.store.lease import Lease
 _UNINFORMED = "not started, since only the store knows whether it is paused: "
 
 
-class Gate:
+class Permit:
     """The heartbeat thread sets what it learns from the store; the workers of the rule read it."""
 
     def __init__(self, rule: Rule, lease: Lease, needs_holder: bool) -> None:
@@ -27,7 +27,7 @@ class Gate:
         self.sharers = 1
         self._lease = lease
 
-    def succeed(self, old: "Gate") -> None:
+    def succeed(self, old: "Permit") -> None:
         """A reload while the store is down neither stops a rule nor ends its pause."""
         self.uninformed, self.paused_by = old.uninformed, old.paused_by
         if self.rule.queue == old.rule.queue:
@@ -56,7 +56,7 @@ class Gate:
         return None
 
 
-class Timer:
+class Schedule:
     """Open from each cron time until the drain that it starts has ended."""
 
     def __init__(self, schedule: str, zone: str) -> None:
@@ -70,10 +70,10 @@ class Timer:
         self.due = self._next()
 
 
-class Throttle:
+class RateLimiter:
     """Spaces deliveries evenly. The instances at work on a rule divide its rate."""
 
-    def __init__(self, rate: float, gate: Gate) -> None:
+    def __init__(self, rate: float, gate: Permit) -> None:
         self._rate = rate
         self._gate = gate
         self.next_at = 0.0

@@ -7,17 +7,17 @@ from bridge.config import Config, Rule
 from bridge.config.model import staged
 from bridge.contracts import Destination, Source
 from bridge.engine.outage import usual_wait
-from bridge.engine.permit import Gate, Throttle, Timer
-from bridge.engine.stats import Tally
+from bridge.engine.permit import Permit, RateLimiter, Schedule
+from bridge.engine.stats import RuleStats
 from bridge.steps import Stepped
 from bridge.store.databases import Databases, queue_destination, source_context
 from bridge.store.ordered import Lanes
 from bridge.tasks import Task
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 from bridge.transports.database.deliveries import Reading
 from bridge.transports.database.grouping import Grouping
 from bridge.transports.database.ordered import GroupSource, LineSource, MovingSource
-from bridge.transports.database.retries import Parking
+from bridge.transports.database.retries import RetryRows
 from bridge.transports.database.source import RowSource
 from bridge.transports.database.stage import Stage
 from bridge.transports.queue import Queue
@@ -26,17 +26,17 @@ from bridge.transports.queue import Queue
 @dataclass
 class Plan:
     rule: Rule
-    gate: Gate
-    tally: Tally
+    gate: Permit
+    stats: RuleStats
     sources: list[Source]  # the store's rows for this rule, then `broker` if there is one
     destination: Destination
-    parking: Parking  # takes the failed messages of sources that cannot keep them
+    parking: RetryRows  # takes the failed messages of sources that cannot keep them
     broker: Source | None = None
     exclusive: bool = False  # runs on one instance at a time
     is_intake: bool = False  # only moves messages into the store, for the rule's other worker
     rules: int = 1  # in the config; they share the instance's memory
-    timer: Timer | None = None
-    throttle: Throttle | None = None
+    timer: Schedule | None = None
+    throttle: RateLimiter | None = None
     outage_wait: Callable[[int], float] = usual_wait
 
     @property
@@ -60,26 +60,26 @@ class Planner:
         outside = bool(rule.dead_of) or (queue is not None and not self.config.in_store(queue))
         clocks = queue is not None and bool(queue.overdue_after or queue.expire_after)
         has_intake = bool(settings.group_by) or (outside and (ordered or clocks))
-        gate = Gate(rule, self.lease, needs_holder=single or (ordered and has_intake))
-        tally, keep = Tally(rule.name, self.instance), self.config.store.dedupe_window
+        gate = Permit(rule, self.lease, needs_holder=single or (ordered and has_intake))
+        stats, keep = RuleStats(rule.name, self.instance), self.config.store.dedupe_window
 
         grouping = _grouping(rule)
         names = (staged(rule.queue), rule.queue)[: 1 if has_intake else 2]
         rows = [self._rows(rule, name, grouping) for name in names]
-        parking = Parking(rows[-1], keep)
-        main = Plan(rule, gate, tally, [*rows], self._destination(rule, single), parking, exclusive=single)
+        parking = RetryRows(rows[-1], keep)
+        main = Plan(rule, gate, stats, [*rows], self._destination(rule, single), parking, exclusive=single)
         main.outage_wait = _outage_wait(rule)
         if settings.schedule and not self.drain:
-            main.timer = Timer(settings.schedule, settings.timezone)
+            main.timer = Schedule(settings.schedule, settings.timezone)
         if settings.rate_limit:
-            main.throttle = Throttle(settings.rate_limit, gate)
+            main.throttle = RateLimiter(settings.rate_limit, gate)
 
         first = main
         if has_intake:
             stage = Stage(self.databases.store, staged(rule.queue), keep, settings.max_staged, grouping)
             arrivals = self._rows(rule, rule.queue, None, intake=True)
-            parking = Parking(arrivals, keep, hop=0)
-            first = Plan(rule, gate, tally, [arrivals], stage, parking, exclusive=ordered, is_intake=True)
+            parking = RetryRows(arrivals, keep, hop=0)
+            first = Plan(rule, gate, stats, [arrivals], stage, parking, exclusive=ordered, is_intake=True)
         if rule.dead_of:
             first.sources += [self._dead(rule, name) for name in (rule.dead_of, staged(rule.dead_of))]
         elif queue and outside:
@@ -109,7 +109,7 @@ class Planner:
         return RowSource(self.lease, Reading(name, rule.dead_of or name, dead=True), rule.settings.loop_delay)
 
     def _broker(self, rule: Rule, queue: Queue, *, exclusive: bool) -> Source:
-        if not isinstance(queue, SqlQueue):
+        if not isinstance(queue, DatabaseQueue):
             return queue.source_for(source_context(rule, self.databases.store))
         lease = self.databases.lease(queue.url, self.instance)
         reading = Reading(

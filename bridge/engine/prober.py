@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
-from bridge.engine.fetcher import Admission
+from bridge.engine.fetcher import Fetcher
 from bridge.engine.outage import Outage
 from bridge.engine.settlement import Settlement
 from bridge.transports.database.deliveries import past_of, was_blamed
@@ -38,7 +38,7 @@ class Prober:
     store.
     """
 
-    def __init__(self, admission: Admission, settlement: Settlement, outage: Outage) -> None:
+    def __init__(self, admission: Fetcher, settlement: Settlement, outage: Outage) -> None:
         self.admission = admission
         self.settlement = settlement
         self.outage = outage

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from bridge.contracts import BridgeError, Delivery
-from bridge.engine.source import Feed
+from bridge.engine.source import SourceConnection
 from bridge.engine.window import Window
 
 THROUGH_AFTER = 30.0  # seconds; by then a source has noticed if its connection was dead when it acknowledged
@@ -18,14 +18,14 @@ MAX_PENDING = 100_000  # acknowledgements; the receipts of older ones are left t
 
 @dataclass(slots=True)
 class _Acknowledged:
-    feed: Feed
+    feed: SourceConnection
     number: int  # of the feed
     ticket: int  # the highest
     since: float
     receipts: bytes  # 16 bytes each
 
 
-class Handover:
+class ReceiptCleanup:
     """Such a receipt keeps a message from being stored twice when a crash loses its acknowledgement.
 
     After that it could only swallow a later message of the same identity. Ending one too early can cost a second
@@ -38,7 +38,7 @@ class Handover:
         self._pending: deque[_Acknowledged] = deque(maxlen=MAX_PENDING)
         self._look_at = 0.0
 
-    def acknowledged(self, feed: Feed, deliveries: Sequence[Delivery]) -> None:
+    def acknowledged(self, feed: SourceConnection, deliveries: Sequence[Delivery]) -> None:
         if receipts := b"".join([delivery.receipt for delivery in deliveries if delivery.receipt]):
             ticket = max([delivery.ticket for delivery in deliveries])
             self._pending.append(_Acknowledged(feed, deliveries[0].feed, ticket, time.monotonic(), receipts))

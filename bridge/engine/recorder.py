@@ -11,14 +11,14 @@ from bridge.contracts import BridgeError, Delivery, Done, Reject
 from bridge.engine.outage import Fault
 from bridge.engine.plan import Plan
 from bridge.engine.retry_policy import describe
-from bridge.engine.source import Feed
+from bridge.engine.source import SourceConnection
 from bridge.engine.window import Window
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 
 LOGGED_A_MINUTE = 20  # failures of one rule; the store has them all
 
 T = TypeVar("T")
-Failed = list[tuple[Delivery, Verdict]]
+Failed = list[tuple[Delivery, FailedAttempt]]
 # For each message, whether it got a row; or the error that their content caused; or None in an outage.
 Written = list[bool] | Exception | None
 
@@ -43,7 +43,7 @@ class Recorder:
             self._refusals = {delivery: fault for delivery, fault in self._refusals.items() if delivery in failed}
         return len(self._refusals)
 
-    def record(self, feed: Feed, failed: Failed) -> None:
+    def record(self, feed: SourceConnection, failed: Failed) -> None:
         """Makes retries and dead letters of one source's failures. Those that cannot be written stay in the window."""
         now, refusals = time.monotonic(), self._refusals
         resting = {delivery for delivery, fault in refusals.items() if now < fault.retry_at}
@@ -62,7 +62,7 @@ class Recorder:
                     fault.back_off(now)
             self._move_on(feed, part, written)
 
-    def _move_on(self, feed: Feed, failed: Failed, written: Written) -> None:
+    def _move_on(self, feed: SourceConnection, failed: Failed, written: Written) -> None:
         deliveries, in_place = [delivery for delivery, _ in failed], feed.source.fail_in_place()
         if not isinstance(written, list):
             if feed.is_open:
@@ -76,7 +76,7 @@ class Recorder:
         else:
             self.window.secure(deliveries)
             if not all(written):  # their rows are there from an earlier delivery
-                self.plan.tally.add(Done.DUPLICATE.value, written.count(False))
+                self.plan.stats.add(Done.DUPLICATE.value, written.count(False))
 
     def adopt(self, deliveries: list[Delivery]) -> list[Delivery]:
         """Stores them untried, and returns those that are now secured. The others must run from where they are."""
@@ -88,7 +88,7 @@ class Recorder:
                 part[0].at_risk = False
         return adopted
 
-    def _write(self, feed: Feed, failed: Failed, *, plain: bool = False) -> Written:
+    def _write(self, feed: SourceConnection, failed: Failed, *, plain: bool = False) -> Written:
         if fail := feed.source.fail_in_place():
             return feed.attempt(lambda: _or_refusal(partial(fail, plain=plain), failed)) if feed.is_open else None
         return self._in_store(partial(self.plan.parking.park, plain=plain), failed)
@@ -106,11 +106,11 @@ class Recorder:
         self._outage = None
         return written
 
-    def _count(self, verdicts: list[Verdict]) -> None:
+    def _count(self, verdicts: list[FailedAttempt]) -> None:
         if (minute := time.monotonic() // 60) != self._log_minute:
             self._log_minute, self._logged = minute, 0
         for verdict in verdicts:
-            self.plan.tally.add("dead" if verdict.wait is None else "retried", 1)
+            self.plan.stats.add("dead" if verdict.wait is None else "retried", 1)
             self._logged += 1
             if self._logged <= LOGGED_A_MINUTE:
                 context = {"rule": verdict.rule, "attempt": verdict.attempts, "error": verdict.error[:500]}
@@ -142,8 +142,8 @@ def _by_halves(write: Callable[[list[T]], Written], items: list[T]) -> Iterator[
         yield items, written
 
 
-def _plain(verdict: Verdict, cause: Exception) -> Verdict:
+def _plain(verdict: FailedAttempt, cause: Exception) -> FailedAttempt:
     """A dead letter's verdict that any store can hold."""
     error = f"{verdict.error}; it could not be stored as it was: {describe(cause)}"
     attempts = verdict.attempts if verdict.attempts in range(2**31) else 1
-    return Verdict(verdict.rule, error.encode("ascii", "backslashreplace").decode(), attempts=attempts)
+    return FailedAttempt(verdict.rule, error.encode("ascii", "backslashreplace").decode(), attempts=attempts)

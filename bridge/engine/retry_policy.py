@@ -5,31 +5,31 @@ import time
 
 from bridge.config import Rule
 from bridge.config.timing import next_time
-from bridge.contracts import BridgeError, Crash, Delivery, Reject, Setback, Unavailable
+from bridge.contracts import BridgeError, Crash, Delivery, DeliveryError, Reject, Unavailable
 from bridge.engine.cycles import MAX_COPIES, Cycles
-from bridge.store.failures import MAX_CRASHES, Verdict
+from bridge.store.failures import MAX_CRASHES, FailedAttempt
 from bridge.transports.database.deliveries import past_of
 
 MAX_HOPS = 64
 MAX_WAIT = 366 * 86400.0
 
 
-def judge(rule: Rule, delivery: Delivery, error: Setback) -> Verdict:
+def judge(rule: Rule, delivery: Delivery, error: DeliveryError) -> FailedAttempt:
     """A message for which no next try can be worked out becomes a dead letter, so that it stops no other."""
     try:
         return _judge(rule, delivery, error)
     except Exception as cause:
-        return Verdict(rule.name, f"{error}; no retry could be planned: {describe(cause)}", None, error.detail)
+        return FailedAttempt(rule.name, f"{error}; no retry could be planned: {describe(cause)}", None, error.detail)
 
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, BridgeError) else f"{type(error).__name__}: {error}"
 
 
-def _judge(rule: Rule, delivery: Delivery, error: Setback) -> Verdict:
+def _judge(rule: Rule, delivery: Delivery, error: DeliveryError) -> FailedAttempt:
     policy = rule.settings.retry
     attempts = delivery.taken.attempt
-    verdict = Verdict(rule.name, str(error), None, error.detail, attempts)
+    verdict = FailedAttempt(rule.name, str(error), None, error.detail, attempts)
     if isinstance(error, Reject):
         return verdict
     if isinstance(error, Crash):
@@ -53,19 +53,19 @@ def _judge(rule: Rule, delivery: Delivery, error: Setback) -> Verdict:
     return verdict
 
 
-def barred(rule: Rule, delivery: Delivery, now: float, cycles: Cycles) -> Verdict | None:
+def barred(rule: Rule, delivery: Delivery, now: float, cycles: Cycles) -> FailedAttempt | None:
     """The dead letter that a message must become without a try, if any."""
     message = delivery.message
     if delivery.error:
-        return Verdict(rule.name, str(delivery.error), None, delivery.error.detail, message.attempt)
+        return FailedAttempt(rule.name, str(delivery.error), None, delivery.error.detail, message.attempt)
     if message.hops > MAX_HOPS:
-        return Verdict(
+        return FailedAttempt(
             rule.name, f"it has passed {MAX_HOPS} rules, so they must form a cycle", attempts=message.attempt
         )
     if message.hops > 1 and cycles.multiplies(message):
         error = f"over {MAX_COPIES} copies of it came round at once, so the rules must form a cycle that branches"
-        return Verdict(rule.name, error, attempts=message.attempt)
+        return FailedAttempt(rule.name, error, attempts=message.attempt)
     if message.expires_at and message.expires_at.timestamp() <= now:
         error = f"expired: its expires_at was {message.expires_at.isoformat(timespec='seconds')}"
-        return Verdict(rule.name, error, attempts=max(1, message.attempt - 1), kind="expired")
+        return FailedAttempt(rule.name, error, attempts=max(1, message.attempt - 1), kind="expired")
     return None

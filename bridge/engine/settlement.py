@@ -5,26 +5,26 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from bridge.contracts import Delivery, Done, Down, NotStarted, Outcome, Unavailable, setback_of
+from bridge.contracts import Delivery, Done, Down, GivenBack, Outcome, Unavailable, error_of
 from bridge.engine.cycles import Cycles
-from bridge.engine.destination import Outlet
-from bridge.engine.fetcher import Admission
+from bridge.engine.destination import DestinationConnection
+from bridge.engine.fetcher import Fetcher
 from bridge.engine.outage import Fault
-from bridge.engine.receipts import Handover
+from bridge.engine.receipts import ReceiptCleanup
 from bridge.engine.recorder import Recorder
 from bridge.engine.retry_policy import barred, describe, judge
-from bridge.engine.source import Feed
-from bridge.store.failures import Verdict
+from bridge.engine.source import SourceConnection
+from bridge.store.failures import FailedAttempt
 from bridge.transports.database.deliveries import was_blamed
 
 
 class Settlement:
-    def __init__(self, admission: Admission, outlet: Outlet) -> None:
+    def __init__(self, admission: Fetcher, outlet: DestinationConnection) -> None:
         self.admission = admission
         self.plan, self.window, self.feeds = admission.plan, admission.window, admission.feeds
         self.outlet = outlet
         self.recorder = Recorder(self.plan, self.window)
-        self.handover = Handover(self.window, self.plan.parking.end_receipts)
+        self.handover = ReceiptCleanup(self.window, self.plan.parking.end_receipts)
         self._cycles = Cycles()
 
     @property
@@ -59,8 +59,8 @@ class Settlement:
 
     def _record(self, deliveries: list[Delivery], outcome: Outcome) -> list[Delivery]:
         """Returns those that must be submitted again."""
-        outage, setback = self.outlet.outage, setback_of(outcome)
-        if isinstance(setback, NotStarted):
+        outage, setback = self.outlet.outage, error_of(outcome)
+        if isinstance(setback, GivenBack):
             if outage.probe in deliveries:
                 outage.probe = None
             return deliveries
@@ -78,9 +78,9 @@ class Settlement:
         assert isinstance(outcome, Done)
         if outcome is Done.DELIVERED and not self.plan.is_intake:
             self._cycles.count(deliveries)
-            self.plan.tally.add(outcome.value, len(deliveries), time.monotonic() - deliveries[0].taken_at)
+            self.plan.stats.add(outcome.value, len(deliveries), time.monotonic() - deliveries[0].taken_at)
         else:
-            self.plan.tally.add("staged" if outcome is Done.DELIVERED else outcome.value, len(deliveries))
+            self.plan.stats.add("staged" if outcome is Done.DELIVERED else outcome.value, len(deliveries))
         self.window.secure(self._fresh(deliveries))
         return []
 
@@ -107,11 +107,11 @@ class Settlement:
             try:
                 verdict = barred(rule, delivery, now, self._cycles)
             except Exception as error:
-                verdict = Verdict(rule.name, f"its fields cannot be read: {describe(error)}")
+                verdict = FailedAttempt(rule.name, f"its fields cannot be read: {describe(error)}")
             if verdict is None:
                 passed.append(delivery)
             elif verdict.kind == "expired" and rule.source and rule.source.on_expiry == "delete":
-                self.plan.tally.add(Done.DROPPED.value, 1)
+                self.plan.stats.add(Done.DROPPED.value, 1)
                 self.window.secure(self.window.land([delivery]))
             else:
                 self.window.land([delivery])
@@ -175,6 +175,6 @@ class Settlement:
                 self.window.leave(deliveries)
                 self.window.withdraw(deliveries)
 
-    def by_feed(self, deliveries: Iterable[Delivery]) -> list[tuple[Feed, list[Delivery]]]:
+    def by_feed(self, deliveries: Iterable[Delivery]) -> list[tuple[SourceConnection, list[Delivery]]]:
         number = attrgetter("feed")
         return [(self.feeds[at], list(group)) for at, group in groupby(sorted(deliveries, key=number), number)]

@@ -10,10 +10,12 @@ from bridge.engine.outage import Fault
 T = TypeVar("T")
 
 
-class Feed:
+class SourceConnection:
     """No method raises: a source that fails gets a `fault`, and is left alone until its time."""
 
-    def __init__(self, source: Source, wake: Callable[[], None], on_close: Callable[["Feed"], None]) -> None:
+    def __init__(
+        self, source: Source, wake: Callable[[], None], on_close: Callable[["SourceConnection"], None]
+    ) -> None:
         self.source = source
         self.is_open = False
         self.fault: Fault | None = None

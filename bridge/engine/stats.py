@@ -16,7 +16,7 @@ BUCKET_NAMES = (*(f"within {limit:g}" for limit in BUCKETS), "within inf")
 TOTAL_TIME = "microseconds"  # of all deliveries
 
 
-class Tally:
+class RuleStats:
     def __init__(self, rule: str, instance: str) -> None:
         self.rule = rule
         self.instance = instance

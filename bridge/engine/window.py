@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from bridge.contracts import Delivery
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 
 
 class Window:
@@ -19,7 +19,7 @@ class Window:
     def clear(self) -> None:
         self.waiting: deque[Delivery] = deque()
         self.in_flight: set[Delivery] = set()
-        self.failed: list[tuple[Delivery, Verdict]] = []
+        self.failed: list[tuple[Delivery, FailedAttempt]] = []
         self.secured: list[Delivery] = []
         self.size = 0
 

@@ -5,15 +5,15 @@ import time
 from contextlib import suppress
 
 from bridge.common import log
-from bridge.contracts import WINDOW, Delivery, Down, Unknown
-from bridge.engine.destination import Outlet
-from bridge.engine.fetcher import Admission
+from bridge.contracts import WINDOW, Delivery, Down, Unconfirmed
+from bridge.engine.destination import DestinationConnection
+from bridge.engine.fetcher import Fetcher
 from bridge.engine.outage import Outage
 from bridge.engine.plan import Plan
 from bridge.engine.prober import Prober
 from bridge.engine.retry_policy import describe
 from bridge.engine.settlement import Settlement
-from bridge.engine.source import Feed
+from bridge.engine.source import SourceConnection
 from bridge.engine.window import Window
 
 BATCH = WINDOW // 4  # so that one batch is read while others are being confirmed
@@ -27,9 +27,9 @@ class Worker:
         self.plan = plan
         self._woken = threading.Event()
         self.window = Window()
-        self.feeds = [Feed(source, self.wake, self._forget) for source in plan.sources]
-        self.outlet = Outlet(plan.destination, Outage(plan.outage_wait), self.wake)
-        self.admission = Admission(plan, self.window, self.feeds, self._wanted)
+        self.feeds = [SourceConnection(source, self.wake, self._forget) for source in plan.sources]
+        self.outlet = DestinationConnection(plan.destination, Outage(plan.outage_wait), self.wake)
+        self.admission = Fetcher(plan, self.window, self.feeds, self._wanted)
         self.settlement = Settlement(self.admission, self.outlet)
         self.prober = Prober(self.admission, self.settlement, self.outlet.outage)
         self.thread = threading.Thread(target=self._run, name=f"rule {plan.rule.name}", daemon=True)
@@ -69,7 +69,7 @@ class Worker:
             log.exception("internal error", rule=self.plan.rule.name)
         finally:
             self._close()
-            self.plan.tally.end("stopped" if self.window else "")
+            self.plan.stats.end("stopped" if self.window else "")
 
     def _turn(self) -> bool:
         """Outcomes in, acknowledgements out, then more messages from the sources to the destination."""
@@ -145,7 +145,7 @@ class Worker:
             self.plan.destination.submit(batch)
         except Exception as error:  # one of them may be the cause, which is found as after a broken connection
             log.exception("internal error", rule=self.plan.rule.name)
-            self.outlet.outcomes.append((batch, Unknown(f"internal error: {describe(error)}")))
+            self.outlet.outcomes.append((batch, Unconfirmed(f"internal error: {describe(error)}")))
 
     def _probe(self) -> bool:
         """In an outage: try one message, and prefer one that has not failed yet."""
@@ -197,7 +197,7 @@ class Worker:
             self._subscribe()
         self.admission.take(0)
         if not (self.window.in_flight or self.plan.is_intake):  # the drain is that of the worker behind an intake
-            self.plan.tally.end("outage" if self.outlet.outage.is_certain else self.closed and self.closed[0])
+            self.plan.stats.end("outage" if self.outlet.outage.is_certain else self.closed and self.closed[0])
 
     def _subscribe(self) -> None:
         """A subscription keeps messages only from its first connection, so a rule that cannot work yet makes that."""
@@ -215,18 +215,18 @@ class Worker:
             self.drained_at = now
             if plan.timer:
                 plan.timer.drained()
-                plan.tally.end("")
+                plan.stats.end("")
                 self._subscribed = True
                 self._stop_receiving()
                 self._leave()
-        plan.tally.end()
+        plan.stats.end()
 
     def _survey(self) -> None:
         if (now := time.monotonic()) > self._survey_at:
-            self._survey_at = now + (1 if self.plan.tally.started else SURVEY_EVERY)
+            self._survey_at = now + (1 if self.plan.stats.started else SURVEY_EVERY)
             for feed in self.feeds:
                 feed.survey()
-            self.done_at_survey = self.plan.tally.done
+            self.done_at_survey = self.plan.stats.done
 
     def _rest(self) -> float:
         """Seconds to wait for an event."""
@@ -281,7 +281,7 @@ class Worker:
         self._close_feeds()
         handover.end(through, TIDY_WITHIN)
 
-    def _forget(self, feed: Feed) -> None:
+    def _forget(self, feed: SourceConnection) -> None:
         """The feed has closed, and its handles are worthless."""
         feed.first_ticket = self.admission.ticket
         self.window.forget(self.settlement.is_stale)

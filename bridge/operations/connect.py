@@ -14,12 +14,14 @@ from bridge.steps.lookup import Lookup
 from bridge.store import inspection
 from bridge.store.databases import source_context
 from bridge.store.upgrade import NoStore, OldSchema
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Queue
 
 
 def database_urls(config: Config) -> list[Url]:
-    return list(dict.fromkeys([config.store.url, *(q.url for q in config.queues.values() if isinstance(q, SqlQueue))]))
+    return list(
+        dict.fromkeys([config.store.url, *(q.url for q in config.queues.values() if isinstance(q, DatabaseQueue))])
+    )
 
 
 class Finding(NamedTuple):
@@ -53,7 +55,7 @@ def _try(context: Context, queue: Queue | None) -> Finding:
     is_written = any(rule.target is queue for rule in config.rules.values())
     warnings: list[str] = []
     try:
-        if queue is None or isinstance(queue, SqlQueue):
+        if queue is None or isinstance(queue, DatabaseQueue):
             faults, risks = inspection.inspect(context.looking.at(url), reads=bool(readers), writes=is_written)
             warnings += [f"{url.key}: {risk}" for risk in risks]
             if faults:

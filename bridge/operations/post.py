@@ -13,13 +13,13 @@ from bridge.contracts import (
     BridgeError,
     ConfigError,
     Delivery,
+    DeliveryError,
     Destination,
     Down,
     Outcome,
-    Setback,
     Unavailable,
     digest,
-    setback_of,
+    error_of,
 )
 from bridge.message import Message, validate
 from bridge.operations.context import Context
@@ -27,7 +27,7 @@ from bridge.operations.receipts import Receipts, place_of
 from bridge.registry.writers import write_refusals, written_queues
 from bridge.store import registry
 from bridge.store.databases import queue_destination
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 
 BATCH = 1000
 BATCHES_IN_FLIGHT = 3
@@ -71,10 +71,10 @@ def _content(message: Message) -> bytes:
 @dataclass(eq=False)
 class _Call:
     left: int
-    failures: dict[Delivery, Setback] | None = None  # given if one failure is not to fail the whole call
+    failures: dict[Delivery, DeliveryError] | None = None  # given if one failure is not to fail the whole call
     future: "Future[None]" = field(default_factory=Future)
 
-    def fail(self, delivery: Delivery, cause: Setback) -> None:
+    def fail(self, delivery: Delivery, cause: DeliveryError) -> None:
         if self.failures is not None:
             self.failures[delivery] = cause
         elif not self.future.done():
@@ -98,22 +98,22 @@ class Poster:
         self._calls: dict[Delivery, _Call] | None = None  # None while it must be opened
 
     def submit(self, deliveries: Sequence[Delivery]) -> "Future[None]":
-        """Done once all are durable, or failed with the first Setback. Blocks only to connect."""
+        """Done once all are durable, or failed with the first DeliveryError. Blocks only to connect."""
         return self._submit(deliveries, _Call(len(deliveries)))
 
-    def post_each(self, deliveries: Sequence[Delivery]) -> dict[Delivery, Setback]:
+    def post_each(self, deliveries: Sequence[Delivery]) -> dict[Delivery, DeliveryError]:
         """Waits for messages that have nothing to do with each other, and returns why those that failed did."""
         if self._receipts:
             return self._receipts.once(deliveries, self._post_each)
         return self._post_each(deliveries)
 
-    def _post_each(self, deliveries: Sequence[Delivery]) -> dict[Delivery, Setback]:
-        failures: dict[Delivery, Setback] = {}
+    def _post_each(self, deliveries: Sequence[Delivery]) -> dict[Delivery, DeliveryError]:
+        failures: dict[Delivery, DeliveryError] = {}
         try:
             if deliveries:
                 self._submit(deliveries, _Call(len(deliveries), failures)).result()
         except BridgeError as error:
-            return dict.fromkeys(deliveries, error if isinstance(error, Setback) else Down(str(error)))
+            return dict.fromkeys(deliveries, error if isinstance(error, DeliveryError) else Down(str(error)))
         return failures
 
     def _submit(self, deliveries: Sequence[Delivery], call: _Call) -> "Future[None]":
@@ -142,7 +142,7 @@ class Poster:
         return fresh
 
     def _report(self, calls: dict[Delivery, _Call], deliveries: Sequence[Delivery], outcome: Outcome) -> None:
-        setback = setback_of(outcome)
+        setback = error_of(outcome)
         if isinstance(setback, Unavailable):
             return self._give_up(calls, setback)
         with self._lock:
@@ -183,10 +183,14 @@ class Posters:
             if name not in self._posters:
                 config, databases = self._context.config, self._context.writing
                 target, receipts = config.target(name), None
-                if not isinstance(target, Topic | SqlQueue):
+                if not isinstance(target, Topic | DatabaseQueue):
                     receipts = Receipts(databases, f"broker {name}", config.store.dedupe_window, place_of(target))
                 # A new store that is written under another spelling would get only the tables of a queue's database.
-                elif isinstance(target, SqlQueue) and target.url.scheme == "sqlite" and databases.is_store(target.url):
+                elif (
+                    isinstance(target, DatabaseQueue)
+                    and target.url.scheme == "sqlite"
+                    and databases.is_store(target.url)
+                ):
                     config = with_store_aliases(config, {target.url})
                     target = config.target(name)
                 destination = queue_destination(config, databases, target)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bridge.config import Config
 from bridge.contracts import BridgeError
 from bridge.daemon.instance import Daemon
-from bridge.daemon.rules import Running
+from bridge.daemon.rules import RunningRule
 from bridge.operations.context import Context
 from bridge.registry.orphans import by_queue, orphans
 from bridge.store import counts, overview
@@ -20,12 +20,12 @@ class Meter:
 
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._rules: list[Running] = []
+        self._rules: list[RunningRule] = []
         self._total: int | None = None
         self._count_at = 0.0
 
     def done(self) -> int:
-        return sum(running.tally.done for running in self._rules)
+        return sum(running.stats.done for running in self._rules)
 
     def read(self) -> dict[str, Any]:
         self._rules = self._daemon.running
@@ -42,7 +42,7 @@ class Meter:
         for running in self._rules:
             if running.workers[0].plan.broker and running.state.backlog is None:
                 return None
-            since = running.tally.done - running.workers[0].done_at_survey
+            since = running.stats.done - running.workers[0].done_at_survey
             left += max(0, (running.state.backlog or 0) - since) + stored.get(running.rule.queue, Counts()).backlog
         return self.done() + left
 
@@ -54,7 +54,7 @@ class Remains(NamedTuple):
 
 
 def remains(
-    config: Config, ended: Sequence[Running], held: Mapping[str, list[str]], outages: Collection[str]
+    config: Config, ended: Sequence[RunningRule], held: Mapping[str, list[str]], outages: Collection[str]
 ) -> Remains:
     stored, orphaned, skipped = {}, [], []
     # After an outage, which may be the store's, that is the error to show.
@@ -68,7 +68,7 @@ def remains(
 
 
 def _left_with_rules(
-    ended: Sequence[Running], stored: Mapping[str, Counts], held: Mapping[str, list[str]], outages: Collection[str]
+    ended: Sequence[RunningRule], stored: Mapping[str, Counts], held: Mapping[str, list[str]], outages: Collection[str]
 ) -> list[tuple[str, str]]:
     left = []
     for running in ended:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
-from bridge.contracts import BridgeError, Delivery, Down, Setback
+from bridge.contracts import BridgeError, Delivery, DeliveryError, Down
 from bridge.store import enqueue
 from bridge.store.databases import Databases
 from bridge.transports.database.destination import Conflict
 from bridge.transports.queue import Queue
 
-Failures = dict[Delivery, Setback]
+Failures = dict[Delivery, DeliveryError]
 
 
 def place_of(queue: Queue) -> str:

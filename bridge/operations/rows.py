@@ -25,7 +25,7 @@ from bridge.store import browse, counts, rows
 from bridge.store.browse import Selection, State
 from bridge.store.database import Database, NoStore
 from bridge.store.failures import read_history
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 
 # What `Stored.to_json` adds to a message's JSON form; `post --jsonl` passes over them.
 ROW_KEYS = ("row", "queue", "state", "size", "created_at", "due_at", "in_work", "detail", "history")
@@ -109,14 +109,14 @@ def still_there(database: Database, selection: Selection) -> Selection:
 
 def home_of(context: Context, name: str) -> tuple[Database, list[str]] | None:
     """Where a queue's rows are, unless it is on a broker."""
-    if isinstance(context.config.queues.get(name), SqlQueue):
+    if isinstance(context.config.queues.get(name), DatabaseQueue):
         context.identified()  # its URL may name the store in other words
     queue = context.config.queues.get(name)
     if isinstance(topic := context.config.topics.get(name), Topic):
         raise ConfigError(f"{name} is a topic; its messages are in its subscriptions: {', '.join(topic.subscriptions)}")
     if queue is None or context.config.in_store(queue):
         return context.store, context.stored_names([name]) or []
-    return (context.looking.at(queue.url), [queue.name]) if isinstance(queue, SqlQueue) else None
+    return (context.looking.at(queue.url), [queue.name]) if isinstance(queue, DatabaseQueue) else None
 
 
 def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> Iterator[Stored | Message]:

@@ -23,7 +23,7 @@ from bridge.store.counts import Counts
 from bridge.store.database import Database, NoStore
 from bridge.store.processes import has_died
 from bridge.store.registry import ConfigSummary
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Queue
 
 Row = dict[str, Any]
@@ -172,7 +172,7 @@ def _ask(context: Context, queues: dict[str, Queue]) -> dict[str, int]:
 
 def backlog_of(context: Context, queue: Queue) -> int | None:
     """Connects to the queue's server, and changes nothing there."""
-    if not isinstance(queue, SqlQueue):
+    if not isinstance(queue, DatabaseQueue):
         return context.as_read(queue).probe()
     try:
         return counts.of_queue(context.looking.at(queue.url), queue.name).backlog

@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge.common import values
 from bridge.config import Config, Rule, Topic
-from bridge.contracts import ConfigError, Reject, Setback, Unavailable
+from bridge.contracts import ConfigError, DeliveryError, Reject, Unavailable
 from bridge.message import Message, Origin, field_to_json, to_json
 from bridge.steps import pipeline
 
@@ -52,7 +52,7 @@ def trial(config: Config, pattern: str, samples: Iterable[Message]) -> Iterator[
             try:
                 group = _group(rule, sample)
                 message = apply(sample)
-            except Setback as error:
+            except DeliveryError as error:
                 outcome = (
                     "dead" if isinstance(error, Reject) else "outage" if isinstance(error, Unavailable) else "retry"
                 )

@@ -8,7 +8,7 @@ from pydantic import Field, PlainValidator, ValidationInfo, field_validator, mod
 
 from bridge.common import secrets
 from bridge.common.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of, variable_in
-from bridge.contracts import Delivery, Destination, Done, Reject, Retry, Setback
+from bridge.contracts import Delivery, DeliveryError, Destination, Done, Reject, Retry
 from bridge.expressions import ExpressionField, Scope, json_body
 from bridge.message import Message
 from bridge.steps.base import SlowStep, with_body, with_parameters
@@ -110,7 +110,7 @@ class LookupPool(Pool):
 
     @abstractmethod
     def fetch(self, message: Message, scope: Scope) -> Any:
-        """The record as a JSON value. Raises Setback."""
+        """The record as a JSON value. Raises DeliveryError."""
 
     def patience(self) -> float:
         return self.step.timeout + 30
@@ -121,7 +121,7 @@ class LookupPool(Pool):
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         try:
             batch[0].message = self._enriched(batch[0].message)
-        except Setback as setback:
+        except DeliveryError as setback:
             return self.report(batch, setback)
         self.report(batch, Done.DELIVERED)
 

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.common.secrets import Url
-from bridge.contracts import ConfigError, Down, Reject, Report, Retry, Setback, Unavailable
+from bridge.contracts import ConfigError, DeliveryError, Down, Reject, Report, Retry, Unavailable
 from bridge.expressions import Scope, as_text, read_json, write_json
 from bridge.message import Message
 from bridge.steps.lookup import LookupPool
@@ -96,7 +96,7 @@ class SqlLookup(LookupPool):
         except sa.exc.SQLAlchemyError as error:
             raise self._setback(error, connected) from None
 
-    def _setback(self, error: sa.exc.SQLAlchemyError, connected: bool) -> Setback:
+    def _setback(self, error: sa.exc.SQLAlchemyError, connected: bool) -> DeliveryError:
         url = self.step.lookup
         cause = one_line(str(getattr(error, "orig", None) or error).partition("\n")[0])
         if isinstance(error, sa.exc.DataError):

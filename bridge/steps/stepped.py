@@ -8,7 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from bridge.contracts import SKIPPED, WINDOW, Delivery, Destination, Done, Outcome, Reject, Report, Setback, Unavailable
+from bridge.contracts import (
+    NOT_STARTED,
+    WINDOW,
+    Delivery,
+    DeliveryError,
+    Destination,
+    Done,
+    Outcome,
+    Reject,
+    Report,
+    Unavailable,
+)
 from bridge.message import Message
 from bridge.steps.base import Edit, SlowStep, Step
 from bridge.tasks.base import one_line, presentable
@@ -117,7 +128,7 @@ class Stepped(Destination):
     def recall(self) -> None:
         with self._lock:
             self.inner.recall()
-            self._finish(list(self._held), SKIPPED)
+            self._finish(list(self._held), NOT_STARTED)
             self._halted = False
             for stage in self._stages:
                 stage.recall()
@@ -166,7 +177,7 @@ class _Nowhere(Destination):
 
 @contextmanager
 def pipeline(steps: Sequence[Step]) -> Iterator[Callable[[Message], Message | None]]:
-    """Yields a function that takes one message through the steps: None if they drop it. Both may raise Setback."""
+    """Yields a function that takes one message through the steps: None if they drop it. Both may raise DeliveryError."""
     stepped = Stepped(steps, _Nowhere(), consumers=1, ordered=False)
     outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
 
@@ -174,7 +185,7 @@ def pipeline(steps: Sequence[Step]) -> Iterator[Callable[[Message], Message | No
         delivery = Delivery(message)
         stepped.submit([delivery])
         outcome = outcomes.get()
-        if isinstance(outcome, Setback):
+        if isinstance(outcome, DeliveryError):
             stepped.recall()
             raise outcome
         return delivery.message if outcome is Done.DELIVERED else None

@@ -11,7 +11,7 @@ from bridge.message import Message
 from bridge.store import counts, rows
 from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 from bridge.store.schema import (
     among,
     audit,
@@ -308,7 +308,7 @@ def reject(connection: sa.Connection, ids: Sequence[int], who: str) -> list[str]
     found = connection.execute(past.where(_free("retry", ids)).with_for_update()).all()
     changes = []
     for row in found:
-        verdict = Verdict(row.rule, f"rejected by {who}; last error: {row.error}", None, row.detail, row.attempts)
+        verdict = FailedAttempt(row.rule, f"rejected by {who}; last error: {row.error}", None, row.detail, row.attempts)
         changes.append({"row": row.id} | verdict.columns(row.fingerprint, row.history))
     if changes:
         connection.execute(sa.update(m).where(m.c.id == sa.bindparam("row")).values(**FAILED), changes)

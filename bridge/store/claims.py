@@ -165,7 +165,7 @@ def release_others(connection: sa.Connection, token: str, queue: str, kept: Iter
 
 
 def fail(connection: sa.Connection, token: str, queue: str, failed: Sequence[tuple[int, dict[str, Any]]]) -> list[bool]:
-    """Turns claimed rows into retries or dead letters, each by the values from `Verdict.columns`.
+    """Turns claimed rows into retries or dead letters, each by the values from `FailedAttempt.columns`.
 
     Tells for each whether its claim still stood. Call it in a transaction.
     """

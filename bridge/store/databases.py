@@ -14,7 +14,7 @@ from bridge.registry.topics import OtherVersions
 from bridge.store.database import Database
 from bridge.store.identity import is_same
 from bridge.store.lease import Lease
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 from bridge.transports.database.destination import RowDestination
 from bridge.transports.database.topic import TopicDestination
 from bridge.transports.queue import Queue, SourceContext
@@ -32,7 +32,7 @@ def _key(url: Url) -> Key:
 
 def outside_urls(config: Config, queues: Iterable[object]) -> list[Url]:
     """The databases of those of these that are database queues, except for the store."""
-    return list(dict.fromkeys(q.url for q in queues if isinstance(q, SqlQueue) and not config.in_store(q)))
+    return list(dict.fromkeys(q.url for q in queues if isinstance(q, DatabaseQueue) and not config.in_store(q)))
 
 
 class _OutsideLease(Lease):
@@ -131,7 +131,7 @@ class Databases:
 def source_context(rule: Rule, store: Database) -> SourceContext:
     group_by, ordered, source = rule.settings.group_by, rule.settings.mode != "shared", rule.source
     is_staged = ordered or bool(source and (source.overdue_after or source.expire_after))
-    to_database = is_staged or isinstance(rule.target, SqlQueue | Topic)
+    to_database = is_staged or isinstance(rule.target, DatabaseQueue | Topic)
     return SourceContext(rule.name, store, ordered, group_by.text if group_by else None, to_database)
 
 
@@ -139,6 +139,6 @@ def queue_destination(config: Config, databases: Databases, target: Queue | Topi
     keep = config.store.dedupe_window
     if isinstance(target, Topic):
         return TopicDestination(databases.store, target.name, keep, target.route, OtherVersions(config, target))
-    if isinstance(target, SqlQueue):
+    if isinstance(target, DatabaseQueue):
         return RowDestination(databases.at(target.url), target.name, keep)
     return target.destination()

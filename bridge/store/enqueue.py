@@ -167,7 +167,7 @@ def add(database: Database, connection: sa.Connection, encoded: Sequence[tuple[A
 
 
 def add_failed(connection: sa.Connection, failed: Iterable[tuple[tuple[Any, ...], dict[str, Any]]]) -> None:
-    """Inserts retries and dead letters: rows from `rows.encode`, each with the values from `Verdict.columns`."""
+    """Inserts retries and dead letters: rows from `rows.encode`, each with the values from `FailedAttempt.columns`."""
     if table := [dict(zip(rows.COLUMNS, row, strict=True)) | columns for row, columns in failed]:
         connection.execute(sa.insert(messages).values(**FAILED), table)
 

@@ -20,7 +20,7 @@ _decode_history = msgspec.json.Decoder(list[dict[str, str | int]]).decode
 
 
 @dataclass(slots=True)
-class Verdict:
+class FailedAttempt:
     rule: str
     error: str
     wait: float | None = None  # seconds until the next try; None makes a dead letter

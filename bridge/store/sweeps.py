@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from bridge.store import progress
 from bridge.store.database import Database, driver_of
 from bridge.store.enqueue import FAILED
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 from bridge.store.schema import (
     alerts,
     among,
@@ -77,7 +77,9 @@ def expire(database: Database, queue: str, age: float, rule: str, error: str, *,
 
 def _expired(row: Any, rule: str, error: str) -> dict[str, Any]:
     error += f"; last error: {row.error}" if row.attempts else ""
-    return Verdict(rule, error, None, row.detail, row.attempts, kind="expired").columns(row.fingerprint, row.history)
+    return FailedAttempt(rule, error, None, row.detail, row.attempts, kind="expired").columns(
+        row.fingerprint, row.history
+    )
 
 
 def _prune(database: Database, table: sa.TableClause, key: str, condition: Any) -> None:

@@ -22,7 +22,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from bridge.contracts import Reject, Setback, Unavailable
+from bridge.contracts import DeliveryError, Reject, Unavailable
 from bridge.message import Message, to_json, validate
 
 LENGTH = struct.Struct("!Q")
@@ -41,18 +41,18 @@ def _described(error: BaseException) -> str:
     except Exception:
         text = ""
     name = type(error).__name__
-    return (text if isinstance(error, Setback) else text and f"{name}: {text}")[:MAX_TEXT] or name
+    return (text if isinstance(error, DeliveryError) else text and f"{name}: {text}")[:MAX_TEXT] or name
 
 
 def _failure(error: BaseException) -> tuple[str, str, dict[str, float], str]:
     """In plain types, since the daemon cannot import the user's."""
     while isinstance(error, BaseExceptionGroup) and len({type(each) for each in error.exceptions}) == 1:
-        if not isinstance(error.exceptions[0], Setback | BaseExceptionGroup):
+        if not isinstance(error.exceptions[0], DeliveryError | BaseExceptionGroup):
             break
         error = error.exceptions[0]  # asyncio.TaskGroup wraps what its tasks raise
     kinds = ((Reject, "reject"), (Unavailable, "unavailable"), (MemoryError, "memory"))
     kind = next((name for base, name in kinds if isinstance(error, base)), "retry")
-    own = vars(error) if isinstance(error, Setback) else {}
+    own = vars(error) if isinstance(error, DeliveryError) else {}
     frames = error.__traceback__ and error.__traceback__.tb_next
     detail = own.get("detail") or "".join(traceback.format_exception(type(error), error, frames))
     waits = {name: float(own[name]) for name in ("after", "not_before") if isinstance(own.get(name), int | float)}

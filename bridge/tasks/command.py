@@ -23,6 +23,7 @@ from bridge.contracts import (
     ConfigError,
     Crash,
     Delivery,
+    DeliveryError,
     Destination,
     Done,
     Down,
@@ -30,7 +31,6 @@ from bridge.contracts import (
     Reject,
     Report,
     Retry,
-    Setback,
     Unavailable,
 )
 from bridge.message import Message, to_json
@@ -43,7 +43,7 @@ MAX_VALUES = 64 * 1024
 TAIL = 8 * 1024
 
 # A shell exits with 126 or 127 when a program cannot be run or is missing, which is no message's fault.
-_STATUSES: dict[int, type[Setback]] = {os.EX_DATAERR: Reject} | dict.fromkeys(
+_STATUSES: dict[int, type[DeliveryError]] = {os.EX_DATAERR: Reject} | dict.fromkeys(
     (os.EX_UNAVAILABLE, 126, 127), Unavailable
 )
 _FIELDS = (

@@ -8,7 +8,7 @@ from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, fiel
 
 from bridge.common import secrets
 from bridge.common.settings import TEXT_SCHEMA, Tls, as_written, folder_of, key_of
-from bridge.contracts import ConfigError, Destination, Reject, Retry, Setback, Unavailable
+from bridge.contracts import ConfigError, DeliveryError, Destination, Reject, Retry, Unavailable
 from bridge.tasks.base import Action, NamedValues, Task, Timeout
 from bridge.tasks.http_url import HttpUrl, with_references
 
@@ -88,7 +88,7 @@ class HttpService(Action):
         lists = self.status_lists()
         return next((key for name in (str(status), f"{status // 100}xx") for key in lists if name in lists[key]), None)
 
-    def setback(self, status: int) -> type[Setback]:
+    def setback(self, status: int) -> type[DeliveryError]:
         """What a status other than 2xx means."""
         if key := self.listed_in(status):
             return Retry if key == "retry_on" else Reject
@@ -133,7 +133,7 @@ class HttpTask(HttpService, Task):
     def is_done(self, status: int) -> bool:
         return 200 <= status < 300 or self.listed_in(status) == "done_on"
 
-    def setback(self, status: int) -> type[Setback]:
+    def setback(self, status: int) -> type[DeliveryError]:
         if status in SEE_ELSEWHERE and self.method != "GET" and not self.listed_in(status):
             return Reject  # another try might repeat the order
         return super().setback(status)

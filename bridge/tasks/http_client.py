@@ -8,7 +8,18 @@ from http.client import responses
 
 from bridge.common import secrets
 from bridge.common.settings import Tls
-from bridge.contracts import ConfigError, Delivery, Done, Down, Outcome, Reject, Report, Retry, Setback, Unavailable
+from bridge.contracts import (
+    ConfigError,
+    Delivery,
+    DeliveryError,
+    Done,
+    Down,
+    Outcome,
+    Reject,
+    Report,
+    Retry,
+    Unavailable,
+)
 from bridge.expressions import Scope, Template
 from bridge.message import Message
 from bridge.tasks.base import NamedValue, one_line
@@ -74,7 +85,7 @@ class Client:
         *,
         record_limit: int | None = None,
     ) -> Response:
-        """Raises Setback if no answer comes. With `record_limit`, it waits for a body of up to that many bytes."""
+        """Raises DeliveryError if no answer comes. With `record_limit`, it waits for a body of up to that many bytes."""
         head = self._head(method, message, headers, body, scope)
         deadline = time.monotonic() + self._timeout
         connection = self._kept() or self._connect()
@@ -155,7 +166,7 @@ class Client:
     def _answered(self, response: Response) -> str:
         return f"{self._name} answered {response.status} {responses.get(response.status, '')}".rstrip()
 
-    def setback(self, response: Response) -> Setback:
+    def setback(self, response: Response) -> DeliveryError:
         """For a status other than 2xx."""
         status = response.status
         kind, reason = self._service.setback(status), self._answered(response)
@@ -221,6 +232,6 @@ class HttpPool(Pool):
             body, headers = None, {name: text for name, text in headers.items() if not name.startswith("Content-")}
         try:
             response = self._client.request(task.method, message, headers, body, {})
-        except Setback as setback:
+        except DeliveryError as setback:
             return setback
         return Done.DELIVERED if task.is_done(response.status) else self._client.setback(response)

@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from bridge.common import streams
-from bridge.contracts import Crash, Delivery, Done, Down, Reject, Report, Retry, Setback, Unavailable, Unknown
+from bridge.contracts import Crash, Delivery, DeliveryError, Done, Down, Reject, Report, Retry, Unavailable, Unconfirmed
 from bridge.message import Message, from_json
 from bridge.tasks.base import one_line, presentable
 from bridge.tasks.process import LOAD_WITHIN, Process
@@ -18,7 +18,7 @@ BATCH = 500  # its tokens fit any pipe
 BATCH_BYTES = 2**20
 MAX_DETAIL = 16_000
 MAX_AFTER = 3650 * 86400.0
-_SETBACKS: dict[str, type[Setback]] = {"retry": Retry, "reject": Reject, "unavailable": Unavailable}
+_ERRORS: dict[str, type[DeliveryError]] = {"retry": Retry, "reject": Reject, "unavailable": Unavailable}
 
 
 class PythonPool(Pool):
@@ -98,7 +98,7 @@ class PythonPool(Pool):
 
     def _run(self, process: Process, batch: list[Delivery]) -> None:
         process.send([delivery.message for delivery in batch])
-        failures: dict[int, Setback] = {}
+        failures: dict[int, DeliveryError] = {}
         finished = self._listen(process, batch, failures, time.monotonic() + AHEAD)
         first, end = 0, len(batch)  # what is still this consumer's
         if not (finished or process.ended):
@@ -118,12 +118,14 @@ class PythonPool(Pool):
         if crash or isinstance(failures.get(started - 1), Crash):
             process.close()
         if crash and started == 0:  # it died reading the batch, perhaps of the size of this message
-            failures[0], started = Unknown(f"{self._key}: {crash} before it began"), 1
+            failures[0], started = Unconfirmed(f"{self._key}: {crash} before it began"), 1
         elif crash:
             failures.setdefault(started - 1, crash)
         self._settle(batch, failures, first, started, batch[started:end])
 
-    def _listen(self, process: Process, batch: list[Delivery], failures: dict[int, Setback], deadline: float) -> bool:
+    def _listen(
+        self, process: Process, batch: list[Delivery], failures: dict[int, DeliveryError], deadline: float
+    ) -> bool:
         """Takes in answers until the deadline. True once the batch has ended in good order."""
         while True:
             for answer in process.receive(deadline):
@@ -137,15 +139,15 @@ class PythonPool(Pool):
             if process.ended or time.monotonic() >= deadline:
                 return False
 
-    def _setback(self, kind: str, reason: str, waits: dict[str, float], detail: str) -> Setback:
+    def _setback(self, kind: str, reason: str, waits: dict[str, float], detail: str) -> DeliveryError:
         detail = presentable(detail, start=-MAX_DETAIL)
         if kind == "memory":
             return Crash(f"{self._target}: ran out of memory", detail=detail)
         waits = {name: min(max(0.0, seconds), MAX_AFTER) for name, seconds in waits.items()}
-        return _SETBACKS[kind](one_line(reason), detail=detail, **waits)
+        return _ERRORS[kind](one_line(reason), detail=detail, **waits)
 
     def _settle(
-        self, batch: list[Delivery], failures: dict[int, Setback], first: int, end: int, unstarted: list[Delivery]
+        self, batch: list[Delivery], failures: dict[int, DeliveryError], first: int, end: int, unstarted: list[Delivery]
     ) -> None:
         """Reports batch[first:end] in order. The unstarted go back before that, so that a recall finds them."""
         streams.STDOUT.catch_up()  # what a task has printed may be its result, so it is written first

@@ -7,10 +7,10 @@ from bridge.transports.queue import Queue
 ENTRY_POINTS = "queue_bridge.transports"
 SQL_SCHEMES = ("sqlite", "postgresql", "postgres", "postgresql+psycopg")
 BUILT_IN = {
-    **dict.fromkeys(("stomp", "stomp+ssl"), "bridge.transports.activemq:StompQueue"),
-    **dict.fromkeys(("amqp", "amqps"), "bridge.transports.rabbitmq:AmqpQueue"),
+    **dict.fromkeys(("stomp", "stomp+ssl"), "bridge.transports.activemq:ActiveMQQueue"),
+    **dict.fromkeys(("amqp", "amqps"), "bridge.transports.rabbitmq:RabbitMQQueue"),
     "kafka": "bridge.transports.kafka:KafkaQueue",
-    **dict.fromkeys(SQL_SCHEMES, "bridge.transports.database:SqlQueue"),
+    **dict.fromkeys(SQL_SCHEMES, "bridge.transports.database:DatabaseQueue"),
 }
 
 

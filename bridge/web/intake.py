@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from bridge.common import log
 from bridge.common.supervisor import in_background
-from bridge.contracts import BridgeError, Delivery, Down, Reject, Setback
+from bridge.contracts import BridgeError, Delivery, DeliveryError, Down, Reject
 from bridge.operations.post import prepare
 from bridge.tasks.http_headers import from_headers
 from bridge.transports.database.destination import Conflict
@@ -27,12 +27,12 @@ class Lane:
     def __init__(self, service: Service, name: str) -> None:
         self.service = service
         self.name = name
-        self._waiting: dict[Delivery, asyncio.Future[Setback | None]] = {}
+        self._waiting: dict[Delivery, asyncio.Future[DeliveryError | None]] = {}
         self._posting: asyncio.Task[None] | None = None
         self._stuck = False
         self._logged_at = float("-inf")
 
-    def post(self, delivery: Delivery) -> "asyncio.Future[Setback | None]":
+    def post(self, delivery: Delivery) -> "asyncio.Future[DeliveryError | None]":
         if self._stuck:
             raise self.outage(Down("an earlier message is still not confirmed"))
         answer = self._waiting[delivery] = asyncio.get_running_loop().create_future()
@@ -45,7 +45,7 @@ class Lane:
             await self._post(batch)
         self._posting = None
 
-    async def _post(self, batch: "dict[Delivery, asyncio.Future[Setback | None]]") -> None:
+    async def _post(self, batch: "dict[Delivery, asyncio.Future[DeliveryError | None]]") -> None:
         timeout = self.service.config.server.timeout
         deliveries = list(batch)
         try:
@@ -65,7 +65,7 @@ class Lane:
         await posted
         self._stuck = False
 
-    def _deliver(self, deliveries: list[Delivery]) -> dict[Delivery, Setback]:
+    def _deliver(self, deliveries: list[Delivery]) -> dict[Delivery, DeliveryError]:
         try:
             return self.service.posters.to(self.name).post_each(deliveries)
         except (Exception, SystemExit) as error:  # a plugin's destination can raise anything
@@ -73,7 +73,7 @@ class Lane:
                 log.exception("internal error")
             return dict.fromkeys(deliveries, Down(str(error)))
 
-    def outage(self, cause: Setback) -> Refusal:
+    def outage(self, cause: DeliveryError) -> Refusal:
         """The cause names servers, which is for the log and not for a sender."""
         if time.monotonic() > self._logged_at + 10:
             self._logged_at = time.monotonic()

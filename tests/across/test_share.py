@@ -22,7 +22,7 @@ def test_300_busy_rules_hold_no_more_than_a_few(size, monkeypatch):
     monkeypatch.setattr(share, "_holders", [])
     monkeypatch.setattr(share, "IDLE_AFTER", 0)
     windows = [Window() for _ in range(300)]
-    shares = [share.Share(window, 300, 1) for window in windows]
+    shares = [share.MemoryBudget(window, 300, 1) for window in windows]
     for own, window in zip(shares, windows, strict=True):
         fill(own, window, size)
     assert sum(map(len, windows)) <= 10 * WINDOW and sum(window.size for window in windows) <= 6 * WINDOW_BYTES

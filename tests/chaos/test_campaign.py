@@ -17,15 +17,15 @@ ACKNOWLEDGE_EARLY = """
 import sys
 
 if sys.orig_argv[2:3] == ["run"]:
-    from bridge.engine.fetcher import Admission
+    from bridge.engine.fetcher import Fetcher
 
-    admit = Admission.admit
+    admit = Fetcher.admit
 
     def admit_and_acknowledge(self, deliveries, feed):
         self.feeds[feed].ack(deliveries)
         return admit(self, deliveries, feed)
 
-    Admission.admit = admit_and_acknowledge
+    Fetcher.admit = admit_and_acknowledge
 """
 
 

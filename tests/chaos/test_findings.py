@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from bridge import Message
-from bridge.contracts import Delivery, Unknown
+from bridge.contracts import Delivery, Unconfirmed
 from bridge.engine.outage import Outage
 from tests.brokers import Proxy
 from tests.brokers.base import free_port
@@ -73,7 +73,7 @@ def test_a_destination_that_is_slow_to_connect_is_not_shown_as_full(site):
 
 
 def test_two_broken_connections_in_a_row_are_not_blamed_on_a_message():
-    outage, broke = Outage(), Unknown("the broker closed the connection")
+    outage, broke = Outage(), Unconfirmed("the broker closed the connection")
     passing, unlucky = Delivery(Message(b"1")), Delivery(Message(b"2"))
     outage.note([passing, unlucky], broke, 0)
     outage.clear([passing])
@@ -86,7 +86,7 @@ def test_two_broken_connections_in_a_row_are_not_blamed_on_a_message():
 
 
 def test_connections_that_break_within_one_outage_count_as_one_against_a_message():
-    outage, broke, unlucky = Outage(), Unknown("the broker closed the connection"), Delivery(Message(b"1"))
+    outage, broke, unlucky = Outage(), Unconfirmed("the broker closed the connection"), Delivery(Message(b"1"))
     outage.note([unlucky], broke, 0)
     outage.note([unlucky], broke, 1)
     outage.end(proven=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bridge import Message, Retry
 from bridge.config.timing import next_time
 from bridge.contracts import Delivery
-from bridge.engine.permit import Timer
+from bridge.engine.permit import Schedule
 from bridge.engine.retry_policy import judge
 
 
@@ -82,5 +82,5 @@ def test_in_the_repeated_hour_a_retry_and_a_scheduled_rule_wait_for_the_next_nig
     """).rules["r"]
     monkeypatch.setattr("time.time", lambda: SECOND_0205)
     assert judge(rule, Delivery(Message()), Retry("not yet")).wait == NEXT_NIGHT - SECOND_0205
-    timer = Timer(rule.settings.schedule, rule.settings.timezone)
+    timer = Schedule(rule.settings.schedule, rule.settings.timezone)
     assert (timer.is_open(), timer.due) == (False, NEXT_NIGHT)

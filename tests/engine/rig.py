@@ -102,7 +102,7 @@ class Rig:
             plans[0].sources[-1] = plans[0].broker = broker
         if service:
             plans[-1].destination = service
-        self.gate, self.totals = plans[0].gate, plans[0].tally.totals
+        self.gate, self.totals = plans[0].gate, plans[0].stats.totals
         self.gate.uninformed = False
         self.gate.held_under = self.gate.registered_under = planner.lease.current()
         self.workers = [Worker(plan) for plan in plans]

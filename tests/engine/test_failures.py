@@ -11,7 +11,7 @@ from bridge import Message
 from bridge.contracts import Delivery
 from bridge.store.lease import Lease
 from bridge.transports.database.deliveries import Reading
-from bridge.transports.database.retries import Parking
+from bridge.transports.database.retries import RetryRows
 from bridge.transports.database.source import RowSource
 from tests.engine.flows import numbered, seen, task_rule, tries, write_task
 from tests.support import eventually
@@ -229,5 +229,5 @@ def test_a_message_that_is_adopted_twice_is_one_row(site):
     with site.api() as bridge:
         rows = RowSource(Lease(bridge.context.writing.store, "test"), Reading("IN", "IN"))
         for _ in range(2):
-            Parking(rows, keep=60).adopt([Delivery(Message(b"poison", hops=1), identity="ID:1")])
+            RetryRows(rows, keep=60).adopt([Delivery(Message(b"poison", hops=1), identity="ID:1")])
     assert len(site.peek("IN")) == 1

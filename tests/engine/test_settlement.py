@@ -10,12 +10,23 @@ from hypothesis import strategies as st
 from bridge import Message
 from bridge.config import Rule
 from bridge.config.model import RuleSettings
-from bridge.contracts import SKIPPED, Delivery, Destination, Done, Down, Reject, Retry, Source, Unavailable, Unknown
-from bridge.engine.permit import Gate
+from bridge.contracts import (
+    NOT_STARTED,
+    Delivery,
+    Destination,
+    Done,
+    Down,
+    Reject,
+    Retry,
+    Source,
+    Unavailable,
+    Unconfirmed,
+)
+from bridge.engine.permit import Permit
 from bridge.engine.plan import Plan
-from bridge.engine.stats import Tally
+from bridge.engine.stats import RuleStats
 from bridge.engine.worker import Worker
-from bridge.transports.kit.acks import Prefix
+from bridge.transports.kit.acks import CumulativeAcks
 
 TOTAL = 60
 
@@ -103,9 +114,9 @@ def play(monkeypatch):
         world, clock = World(seed), [1000.0]
         destination = Fickle(world, setbacks)
         rule = Rule("r", "rules.r", RuleSettings(), "Q", None, None)
-        gate = Gate(rule, SimpleNamespace(token="t", fault=None), needs_holder=False)
+        gate = Permit(rule, SimpleNamespace(token="t", fault=None), needs_holder=False)
         gate.uninformed = False
-        worker = Worker(Plan(rule, gate, Tally("r", "i"), [world], destination, world, world))
+        worker = Worker(Plan(rule, gate, RuleStats("r", "i"), [world], destination, world, world))
         with monkeypatch.context() as patch:
             patch.setattr("time.monotonic", lambda: clock[0])
             for turn in range(3000):
@@ -125,20 +136,29 @@ def play(monkeypatch):
 @given(seed=st.integers())
 def test_nothing_is_acknowledged_before_it_is_secured_and_all_is_in_the_end(play, seed):
     world = play(
-        seed, [Retry("r"), Reject("r"), Unavailable("u"), Unavailable("u", after=5), Unknown("u"), Down("d"), SKIPPED]
+        seed,
+        [
+            Retry("r"),
+            Reject("r"),
+            Unavailable("u"),
+            Unavailable("u", after=5),
+            Unconfirmed("u"),
+            Down("d"),
+            NOT_STARTED,
+        ],
     )
     assert world.delivered | world.parked.keys() == set(range(TOTAL))
 
 
 @given(seed=st.integers())
 def test_a_destination_that_is_down_never_costs_an_attempt(play, seed):
-    world = play(seed, [Down("d"), SKIPPED])
+    world = play(seed, [Down("d"), NOT_STARTED])
     assert (world.delivered, world.parked) == (set(range(TOTAL)), {})
 
 
 @given(st.permutations(range(12)))
 def test_a_cumulative_acknowledgement_covers_exactly_the_settled_run(order):
-    prefix, covered = Prefix(), -1
+    prefix, covered = CumulativeAcks(), -1
     prefix.add(range(12))
     for count, handle in enumerate(order, 1):
         if (last := prefix.settle([handle])) is not None:

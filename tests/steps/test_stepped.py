@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from bridge import Message, Reject, Retry, Unavailable
-from bridge.contracts import SKIPPED, Destination, Done, Down
+from bridge.contracts import NOT_STARTED, Destination, Done, Down
 from bridge.steps import Stepped
 from tests.steps.building import steps
 from tests.support import eventually, hand_over
@@ -96,7 +96,7 @@ def test_an_outage_in_a_step_stops_those_behind(service, gate, inner):
         driver.submit(Message("503"), Message("200"))
         assert type(driver.outcomes(1)["503"]) is Unavailable
         driver.destination.recall()
-        assert driver.outcomes(1) == {"200": SKIPPED}
+        assert driver.outcomes(1) == {"200": NOT_STARTED}
         driver.submit(Message("201"))
         assert driver.outcomes(1) == {"201": Done.DELIVERED}
     assert service.paths == ["/503", "/201"]
@@ -108,7 +108,7 @@ def test_a_recall_gives_back_what_is_still_in_a_step(service, gate, inner, slow)
         driver.submit(Message(slow), Message("200"))
         eventually(lambda: service.seen)
         driver.destination.recall()
-        assert list(driver.outcomes(2).items()) == [(slow, SKIPPED), ("200", SKIPPED)]
+        assert list(driver.outcomes(2).items()) == [(slow, NOT_STARTED), ("200", NOT_STARTED)]
         gate.set()
         eventually(lambda: driver.submit(Message("201")) and driver.outcomes(1) == {"201": Done.DELIVERED})
     assert [message.text() for message in inner.got] == ["201"]

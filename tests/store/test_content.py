@@ -7,7 +7,7 @@ import pytest
 
 from bridge import Message
 from bridge.store import rows
-from bridge.store.failures import Verdict, read_history
+from bridge.store.failures import FailedAttempt, read_history
 from tests.engine.flows import plain_sql, seen, task_rule, write_task
 from tests.store.tools import insert, invoke, sql
 
@@ -52,9 +52,11 @@ def test_a_failed_message_with_no_stored_form_keeps_all_that_it_can():
 
 @pytest.mark.parametrize("wait", [math.inf, math.nan, -1.0, 1e300])
 def test_any_wait_fits_its_column(wait):
-    assert 0 <= (Verdict("rule", "error", wait).columns()["wait"] or 0) < 2**62
+    assert 0 <= (FailedAttempt("rule", "error", wait).columns()["wait"] or 0) < 2**62
 
 
 @pytest.mark.parametrize("history", ["{", "7", "[7]", "[{}]", "[" * 100_000, "\udcff", b"\xff"], ids=range(7))
 def test_a_history_that_cannot_be_read_starts_again(history):
-    assert [each["error"] for each in read_history(Verdict("rule", "no").columns(None, history)["history"])] == ["no"]
+    assert [each["error"] for each in read_history(FailedAttempt("rule", "no").columns(None, history)["history"])] == [
+        "no"
+    ]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from bridge import Message, Origin, Reject, Retry, Unavailable
-from bridge.contracts import SKIPPED, Crash, Done, Down
+from bridge.contracts import NOT_STARTED, Crash, Done, Down
 from tests.support import eventually, hand_over
 from tests.tasks.driving import Driver, is_gone, task
 
@@ -172,7 +172,7 @@ def test_nothing_overtakes_an_outage(folder):
         warmed(driver).submit(*map(Message, ["1", "outage", "2", "3"]))
         assert type(driver.outcomes(2)["outage"]) is Unavailable
         driver.destination.recall()
-        assert list(driver.outcomes(2).items()) == [("2", SKIPPED), ("3", SKIPPED)]
+        assert list(driver.outcomes(2).items()) == [("2", NOT_STARTED), ("3", NOT_STARTED)]
     assert calls(folder) == ["1", "outage"]
 
 
@@ -181,7 +181,7 @@ def test_a_recall_reaches_into_a_batch(folder):
         warmed(driver).submit(*map(Message, ["wait", "2", "3"]))
         eventually(lambda: calls(folder))
         driver.destination.recall()
-        assert driver.outcomes(2) == {"2": SKIPPED, "3": SKIPPED}
+        assert driver.outcomes(2) == {"2": NOT_STARTED, "3": NOT_STARTED}
         (folder / "go").touch()
         assert driver.outcomes(1) == {"wait": Done.DELIVERED}
 

@@ -15,7 +15,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given, settings
 
-from bridge.contracts import WINDOW, WINDOW_BYTES, BridgeError, Delivery, Done, Down, Reject, Unknown
+from bridge.contracts import WINDOW, WINDOW_BYTES, BridgeError, Delivery, Done, Down, Reject, Unconfirmed
 from bridge.message import Message, Origin
 from tests.brokers import Missing, Proxy, certificates
 from tests.brokers.base import free_port
@@ -307,7 +307,7 @@ def test_a_message_beyond_the_brokers_own_limit_is_rejected(broker, name):
     assert isinstance(outcome, Reject), outcome
 
 
-@pytest.mark.parametrize(("receipts", "expected"), [(1, [Unknown] * 5), (2, [Done] * 2 + [Unknown] * 3)])
+@pytest.mark.parametrize(("receipts", "expected"), [(1, [Unconfirmed] * 5), (2, [Done] * 2 + [Unconfirmed] * 3)])
 def test_only_a_receipt_confirms(receipts, expected):
     """The broker reads five SENDs, confirms the first two and perhaps their commit, and closes."""
 

@@ -19,7 +19,7 @@ from confluent_kafka.admin import AdminClient, NewPartitions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge.contracts import SKIPPED, WINDOW_BYTES, ConfigError, Delivery, Done, Down, Reject, Unknown
+from bridge.contracts import NOT_STARTED, WINDOW_BYTES, ConfigError, Delivery, Done, Down, Reject, Unconfirmed
 from bridge.message import Message, Origin, from_json, to_json
 from bridge.transports.kafka import cluster, member
 from tests.brokers import certificates
@@ -218,7 +218,7 @@ def test_a_full_producer_queue_only_slows_intake(kafka, topic):
         with frozen(kafka):
             destination.submit(deliveries)
             destination.recall()
-            assert reports == [(delivery, SKIPPED) for delivery in deliveries[10:]]
+            assert reports == [(delivery, NOT_STARTED) for delivery in deliveries[10:]]
             reports.clear()
             destination.submit(deliveries[10:])
             assert reports == []
@@ -238,7 +238,7 @@ def test_no_confirmation_is_unknown_and_spares_others_on_the_producer(kafka, top
             first.close()
         eventually(lambda: delivered)
         second.check()
-    assert (len(unknown), type(unknown[0][1]), delivered[0][1]) == (1, Unknown, Done.DELIVERED)
+    assert (len(unknown), type(unknown[0][1]), delivered[0][1]) == (1, Unconfirmed, Done.DELIVERED)
 
 
 def test_destinations_share_connections(kafka, topic):
@@ -503,7 +503,7 @@ def test_a_broker_that_goes_silent_is_down_on_both_sides(kafka, topic, monkeypat
                 == raised(destination.check)
                 == "queues.Q: Kafka gave no answer for 1.5 s"
             )
-            assert type(eventually(lambda: reports)[0][1]) is Unknown
+            assert type(eventually(lambda: reports)[0][1]) is Unconfirmed
     assert hand_over(q.destination(), [Message()]) == [Done.DELIVERED]
     assert capfd.readouterr().err == ""
 

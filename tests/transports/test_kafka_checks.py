@@ -4,7 +4,7 @@ import pytest
 from confluent_kafka.admin import AclBinding, AclOperation, AclPermissionType, AdminClient, ResourcePatternType
 from confluent_kafka.admin import ResourceType as Resource
 
-from bridge.contracts import Delivery, Unknown
+from bridge.contracts import Delivery, Unconfirmed
 from bridge.message import Message
 from bridge.transports.kafka import cluster, destination, keeper
 from bridge.transports.kafka.checks import risks
@@ -83,7 +83,7 @@ def test_a_fault_in_any_thread_is_an_outage_that_names_it(kafka, name, monkeypat
     with monkeypatch.context() as patch, writing(q) as (writer, reports):
         patch.setattr(destination._Writer, "_on_report", broken)
         writer.submit([Delivery(Message())])
-        assert type(eventually(lambda: reports)[0][1]) is Unknown
+        assert type(eventually(lambda: reports)[0][1]) is Unconfirmed
         assert "kafka-produce" in raised(writer.check)
 
     source = q.source()

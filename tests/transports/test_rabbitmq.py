@@ -27,7 +27,7 @@ from bridge.contracts import (
     Reject,
     Retry,
     Unavailable,
-    Unknown,
+    Unconfirmed,
 )
 from bridge.message import Message, Origin
 from bridge.transports.rabbitmq.queues import lock
@@ -427,7 +427,7 @@ def test_a_silent_network_is_noticed_and_old_tags_are_not_reused(make, rabbitmq)
             old = take(10)
             proxy.stall()
             (outcome,) = send([Delivery(Message())])
-            assert type(outcome) is Unknown and "no confirmation" in str(outcome)
+            assert type(outcome) is Unconfirmed and "no confirmation" in str(outcome)
             assert "no heartbeat" in outage(source)
             proxy.cut()
         proxy.resume()
@@ -446,7 +446,7 @@ def test_hosts_are_tried_in_turn_and_a_cut_leaves_messages_unknown(make, rabbitm
             (cutter := threading.Timer(0.3, proxy.cut)).start()
             (outcome,) = send([Delivery(Message())])
             cutter.join()
-        assert type(outcome) is Unknown and f"lost the connection to {proxy.host}:{proxy.port}" in str(outcome)
+        assert type(outcome) is Unconfirmed and f"lost the connection to {proxy.host}:{proxy.port}" in str(outcome)
         reopen()
         assert send([Delivery(Message())]) == [Done.DELIVERED]
 

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from bridge.contracts import Reject
 from bridge.message import Failure, Message, Origin
-from bridge.transports.rabbitmq import AmqpQueue, mapping, wire
+from bridge.transports.rabbitmq import RabbitMQQueue, mapping, wire
 from tests.support import make_queue
 
 awkward = ["", "CC", "BCC", "x-death", "x-delivery-count", "bridge_meta", "OriginalUniqueID", "amq.rabbitmq.reply-to"]
@@ -168,7 +168,7 @@ def test_frames_are_read_however_the_stream_is_cut(sent, data):
 def test_settings_need_no_driver_and_describe_themselves():
     code = "import sys, bridge.transports.rabbitmq; sys.exit('pika' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-    assert {name for name, field in AmqpQueue.model_fields.items() if not field.description} == {"label", "key"}
+    assert {name for name, field in RabbitMQQueue.model_fields.items() if not field.description} == {"label", "key"}
 
 
 @pytest.mark.parametrize(

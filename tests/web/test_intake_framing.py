@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from bridge import Message
-from bridge.contracts import SKIPPED, Destination, Done, Setback
+from bridge.contracts import NOT_STARTED, DeliveryError, Destination, Done
 from bridge.operations.post import Poster, prepare
 from tests.web.client import SECRETS
 
@@ -88,11 +88,11 @@ class Answering(Destination):
         pass
 
 
-@pytest.mark.parametrize("outcome", [SKIPPED, None, "delivered"])
+@pytest.mark.parametrize("outcome", [NOT_STARTED, None, "delivered"])
 def test_only_done_confirms_a_post(outcome):
     poster, delivery = Poster(destination := Answering(outcome)), prepare(Message(b"x"))
-    assert isinstance(poster.post_each([delivery])[delivery], Setback)
-    with pytest.raises(Setback):
+    assert isinstance(poster.post_each([delivery])[delivery], DeliveryError)
+    with pytest.raises(DeliveryError):
         poster.submit([delivery]).result(30)
     destination.outcome = Done.DELIVERED
     assert poster.post_each([delivery]) == {}

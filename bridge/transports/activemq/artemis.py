@@ -15,7 +15,7 @@ from bridge.transports.activemq.connection import Connection, Link, Refused, Sil
 from bridge.transports.activemq.frames import Broken, Frame
 from bridge.transports.activemq.management import managing
 from bridge.transports.activemq.routing import Route
-from bridge.transports.activemq.settings import StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue
 
 UNSEEN = "Artemis cannot convert it for STOMP and never showed it; it may be a JMS StreamMessage or a compressed text"
 UNVERIFIED = (
@@ -44,7 +44,7 @@ def is_doubtful(frame: Frame) -> bool:
     return not from_stomp or mapping.is_from_jms(headers)
 
 
-def verdict(frame: Frame, settings: StompQueue) -> Verdict:
+def verdict(frame: Frame, settings: ActiveMQQueue) -> Verdict:
     if frame[1].get(compression.MARK) == "true":
         return "a compressed message, which this Artemis cannot show over STOMP"
     if frame[2]:
@@ -66,7 +66,7 @@ def lock_address(route: Route) -> str:
 class Counters:
     """A queue's counters, from the broker that the link `beside` is connected to."""
 
-    def __init__(self, settings: StompQueue, beside: Link | None) -> None:
+    def __init__(self, settings: ActiveMQQueue, beside: Link | None) -> None:
         self.queue = ""
         self._link = Link(settings, "look", beside)
         self._ask_at = 0.0
@@ -145,7 +145,7 @@ class Impostors:
     shows the messages that it failed to convert and skipped.
     """
 
-    def __init__(self, settings: StompQueue, counters: Counters) -> None:
+    def __init__(self, settings: ActiveMQQueue, counters: Counters) -> None:
         self._counters = counters
         self._verify = settings.verify_text
         self._is_refused = False

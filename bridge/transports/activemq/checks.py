@@ -9,16 +9,16 @@ from bridge.transports.activemq.connection import Connection, Refused, as_outage
 from bridge.transports.activemq.frames import Broken
 from bridge.transports.activemq.management import RIGHTS, Management, managing
 from bridge.transports.activemq.routing import BrokerQueue, Route
-from bridge.transports.activemq.settings import Role, StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue, Role
 from bridge.transports.queue import SourceContext
 
 
-def probe(settings: StompQueue) -> None:
+def probe(settings: ActiveMQQueue) -> None:
     with as_outage(settings), private_connection(settings):
         pass
 
 
-def check_source(settings: StompQueue, context: SourceContext) -> list[str]:
+def check_source(settings: ActiveMQQueue, context: SourceContext) -> list[str]:
     with as_outage(settings):
         require_sound(settings, "source")
         with private_connection(settings) as connection:
@@ -36,7 +36,7 @@ def check_source(settings: StompQueue, context: SourceContext) -> list[str]:
         return warnings
 
 
-def check_destination(settings: StompQueue) -> list[str]:
+def check_destination(settings: ActiveMQQueue) -> list[str]:
     with as_outage(settings):
         require_sound(settings, "destination")
         with private_connection(settings) as connection:
@@ -62,7 +62,7 @@ def check_destination(settings: StompQueue) -> list[str]:
             return warnings
 
 
-def _check_artemis_source(connection: Connection, settings: StompQueue, context: SourceContext) -> list[str]:
+def _check_artemis_source(connection: Connection, settings: ActiveMQQueue, context: SourceContext) -> list[str]:
     route, exists, rival = routing.as_written(settings), False, None
     try:
         with private_connection(settings) as other:
@@ -131,7 +131,7 @@ def _send(connection: Connection, headers: dict[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def _trying(settings: StompQueue, action: str) -> Iterator[None]:
+def _trying(settings: ActiveMQQueue, action: str) -> Iterator[None]:
     try:
         yield
     except Broken as error:

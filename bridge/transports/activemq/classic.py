@@ -22,7 +22,7 @@ from bridge.transports.activemq.connection import (
     require_sound,
 )
 from bridge.transports.activemq.frames import Broken, Frame
-from bridge.transports.activemq.settings import StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue
 
 Verdict = bytes | str  # the body to deliver, or why the message must stay where it is
 
@@ -59,7 +59,7 @@ def is_doubtful(frame: Frame, transformed: bool = False) -> bool:
     return "transformation" in headers or not _STOMP_PRODUCER.fullmatch(headers.get("message-id", ""))
 
 
-def verdict(frame: Frame, settings: StompQueue) -> Verdict:
+def verdict(frame: Frame, settings: ActiveMQQueue) -> Verdict:
     """On a frame from a subscription that asked for TRANSFORM."""
     _, headers, body, _ = frame
     if headers.get("transformation") == "jms-map-xml":
@@ -135,7 +135,7 @@ def fence(connection: Connection, queue: str) -> None:
     has_message(connection, queue)
 
 
-def may_use_temporary_queues(settings: StompQueue) -> bool:
+def may_use_temporary_queues(settings: ActiveMQQueue) -> bool:
     with private_connection(settings) as connection:
         try:
             fence(connection, TEMPORARY_QUEUE)
@@ -146,7 +146,7 @@ def may_use_temporary_queues(settings: StompQueue) -> bool:
     return True
 
 
-def may_be_in_network(connection: Connection, settings: StompQueue) -> bool:
+def may_be_in_network(connection: Connection, settings: ActiveMQQueue) -> bool:
     """False only if the broker lists its connections, and none of them belongs to a network connector."""
     with connection.turn:
         if connection.network is None or monotonic() - connection.network[0] > _NETWORK_KNOWN_FOR:
@@ -155,7 +155,7 @@ def may_be_in_network(connection: Connection, settings: StompQueue) -> bool:
         return connection.network[1]
 
 
-def _clients(beside: Connection, settings: StompQueue) -> list[bytes]:
+def _clients(beside: Connection, settings: ActiveMQQueue) -> list[bytes]:
     """A new subscriber of the advisory topic gets a message for each connection. Empty if the broker does not tell."""
     frames: list[Frame] = []
     with private_connection(settings, beside) as connection:
@@ -183,7 +183,7 @@ def frozen(connection: Connection, address: str) -> Iterator[None]:
 class Inspector:
     """Looks at doubtful messages on a connection apart, because the broker hangs up on most ObjectMessages."""
 
-    def __init__(self, settings: StompQueue, beside: Link) -> None:
+    def __init__(self, settings: ActiveMQQueue, beside: Link) -> None:
         self._settings = settings
         self._link = Link(settings, "look", beside)
         self._singly = False
@@ -221,7 +221,7 @@ class Inspector:
         self._link.release()
 
 
-def peek(settings: StompQueue) -> Iterator[Message]:
+def peek(settings: ActiveMQQueue) -> Iterator[Message]:
     if settings.topic is not None:
         raise BridgeError(f"{settings.key}: a topic cannot be browsed, and reading it would use up a delivery")
     link = Link(settings, "consume")

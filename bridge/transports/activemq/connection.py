@@ -16,7 +16,7 @@ from bridge.common.secrets import Address, redact
 from bridge.common.settings import Tls
 from bridge.contracts import ConfigError, Down
 from bridge.transports.activemq.frames import Broken, Frame, Reader
-from bridge.transports.activemq.settings import Role, StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue, Role
 from bridge.transports.activemq.versions import Server
 from bridge.transports.activemq.wire import Wire
 from bridge.transports.kit.connections import Shared
@@ -191,7 +191,7 @@ class Connection(Protocol12):  # type: ignore[misc]
             route([])
 
 
-def _connect(settings: StompQueue, address: Address, client_id: str | None) -> Connection:
+def _connect(settings: ActiveMQQueue, address: Address, client_id: str | None) -> Connection:
     """To the first host that lets us in."""
     if settings.tls and address.scheme != "stomp+ssl":
         raise Broken("tls is set, but a stomp:// url is not encrypted; write stomp+ssl://")
@@ -229,7 +229,7 @@ class Link:
     """One user's hold on a connection. Users share one only with others of the same purpose."""
 
     def __init__(
-        self, settings: StompQueue, purpose: Literal["consume", "produce", "look"], beside: "Link | None" = None
+        self, settings: ActiveMQQueue, purpose: Literal["consume", "produce", "look"], beside: "Link | None" = None
     ) -> None:
         """Of the url's hosts, a link `beside` another uses only the one that the other is connected to."""
         self._settings, self._purpose, self._beside = settings, purpose, beside
@@ -270,7 +270,7 @@ def _only_host_of(connection: Connection, address: Address) -> Address:
 
 
 @contextlib.contextmanager
-def private_connection(settings: StompQueue, beside: Connection | None = None) -> Iterator[Connection]:
+def private_connection(settings: ActiveMQQueue, beside: Connection | None = None) -> Iterator[Connection]:
     """For trying what the broker may refuse, since it then hangs up."""
     address = settings.url.address()
     with contextlib.closing(_connect(settings, _only_host_of(beside, address) if beside else address, None)) as private:
@@ -278,7 +278,7 @@ def private_connection(settings: StompQueue, beside: Connection | None = None) -
 
 
 @contextlib.contextmanager
-def as_outage(settings: StompQueue) -> Iterator[None]:
+def as_outage(settings: ActiveMQQueue) -> Iterator[None]:
     try:
         yield
     except Broken as error:
@@ -287,7 +287,7 @@ def as_outage(settings: StompQueue) -> Iterator[None]:
         raise Down(str(error)) from None
 
 
-def require_sound(settings: StompQueue, role: Role) -> None:
+def require_sound(settings: ActiveMQQueue, role: Role) -> None:
     """For callers that skipped `check`: a name with a comma or a wildcard would reach other queues."""
     if faults := settings.faults(role):
         raise Broken(faults[0])

@@ -7,11 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from bridge.contracts import SKIPPED, Delivery, Destination, Done, Down, Outcome, Reject, Report, Unavailable, Unknown
+from bridge.contracts import (
+    NOT_STARTED,
+    Delivery,
+    Destination,
+    Done,
+    Down,
+    Outcome,
+    Reject,
+    Report,
+    Unavailable,
+    Unconfirmed,
+)
 from bridge.transports.activemq import mapping, routing
 from bridge.transports.activemq.connection import Connection, Link, Refused, as_outage, complaint, require_sound
 from bridge.transports.activemq.frames import Broken, Frame, escape
-from bridge.transports.activemq.settings import StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue
 
 _BATCH = 500
 _BATCH_BYTES = 2**19
@@ -38,7 +49,7 @@ class _Batch:
     committing: bool = False
 
 
-class StompDestination(Destination):
+class ActiveMQDestination(Destination):
     """A batch is committed once its receipts are in, since a broker commits what is left after a refused SEND.
 
     Classic syncs its disk for every SEND that asks for a receipt, so while all goes well only the last of a batch
@@ -46,7 +57,7 @@ class StompDestination(Destination):
     queue then blocks the whole connection, so this takes one that is not shared.
     """
 
-    def __init__(self, settings: StompQueue) -> None:
+    def __init__(self, settings: ActiveMQQueue) -> None:
         self._settings = settings
         self._link = Link(settings, "produce")
         self._lock = threading.Lock()
@@ -87,7 +98,7 @@ class StompDestination(Destination):
 
     def recall(self) -> None:
         with self._lock:
-            self._give_up_waiting(SKIPPED)
+            self._give_up_waiting(NOT_STARTED)
 
     def check(self) -> None:
         if fault := self._fault or (self._connection and self._connection.wire.fault):
@@ -234,7 +245,7 @@ class StompDestination(Destination):
             self._reject(culprit, reason)
         else:
             self._report([culprit], Unavailable(f"{self._settings.key}: the broker refused a message: {reason}"))
-            self._give_up_waiting(SKIPPED)
+            self._give_up_waiting(NOT_STARTED)
 
     def _stalled(self) -> None:
         self._make_room()
@@ -254,7 +265,7 @@ class StompDestination(Destination):
         self._waiting.extendleft(reversed(self._abort()))
         if self._batches:
             self._forget(batch := self._batches.pop())
-            self._report(batch.deliveries, Unknown(f"{self._settings.key}: {reason}"))
+            self._report(batch.deliveries, Unconfirmed(f"{self._settings.key}: {reason}"))
         self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))
 
     def _lose(self, reason: str) -> None:
@@ -270,7 +281,7 @@ class StompDestination(Destination):
                 self._reject(largest[1], f"{largest[0]:,} bytes: {reason}")
             self._had_trouble = True
         if sent:
-            self._report([delivery for _, delivery in sent], Unknown(f"{self._settings.key}: {reason}"))
+            self._report([delivery for _, delivery in sent], Unconfirmed(f"{self._settings.key}: {reason}"))
         self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))
 
     def _abort(self) -> list[Delivery]:

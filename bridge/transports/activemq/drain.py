@@ -6,7 +6,7 @@ from time import monotonic
 
 from bridge.transports.activemq import artemis, classic
 from bridge.transports.activemq.connection import Connection
-from bridge.transports.activemq.settings import StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue
 from bridge.transports.activemq.subscription import Subscription
 
 _QUIET = 1.0
@@ -29,7 +29,7 @@ class _Silence:
 class ClassicDrain:
     """Asked only while the subscription is idle."""
 
-    def __init__(self, settings: StompQueue) -> None:
+    def __init__(self, settings: ActiveMQQueue) -> None:
         self._settings = settings
         self._silence = _Silence()
         self._may_fence: bool | None = None

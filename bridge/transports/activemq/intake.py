@@ -10,7 +10,7 @@ from bridge.transports.activemq.frames import Broken
 from bridge.transports.activemq.pace import MAX_WINDOW, Pace
 from bridge.transports.activemq.reorder import Reordering
 from bridge.transports.activemq.routing import Route
-from bridge.transports.activemq.settings import StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue
 from bridge.transports.activemq.subscription import Subscription, Terms
 
 _PAGE = 200  # what Classic reads of a queue at a time
@@ -30,7 +30,7 @@ class Intake:
 
     def __init__(
         self,
-        settings: StompQueue,
+        settings: ActiveMQQueue,
         exclusive: bool,
         link: Link,
         counters: artemis.Counters,

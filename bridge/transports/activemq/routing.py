@@ -14,7 +14,7 @@ import msgspec
 from bridge.transports.activemq.connection import Connection, Refused, complaint
 from bridge.transports.activemq.frames import Broken, Frame
 from bridge.transports.activemq.management import RIGHTS, Management, Questions, answer_in, managing
-from bridge.transports.activemq.settings import Role, StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue, Role
 
 ANYCAST, MULTICAST = "ANYCAST", "MULTICAST"
 _MOST_QUEUES = 1000
@@ -78,7 +78,7 @@ class Route(NamedTuple):
         return [queue for queue in queues if queue.routing_type == self.routing_type]
 
 
-def as_written(settings: StompQueue) -> Route:
+def as_written(settings: ActiveMQQueue) -> Route:
     """The route to use when the broker cannot be asked."""
     name = settings.physical_name
     if settings.topic is not None:
@@ -108,7 +108,7 @@ def address_settings(management: Management, address: str) -> dict[str, Any]:
     return msgspec.json.decode(management.ask("broker", "getAddressSettingsAsJSON", [address]), type=dict[str, Any])
 
 
-def resolve(management: Management, settings: StompQueue, role: Role) -> Route:
+def resolve(management: Management, settings: ActiveMQQueue, role: Role) -> Route:
     """Raises Misnamed, with the form that works, or what `Management.ask` raises."""
     route = as_written(settings)
     neighbours = queues_with(management, "address", route.address)
@@ -189,7 +189,7 @@ class RouteCheck:
     The broker's count of unrouted messages cannot serve: 2.40 counts a message that every filter turned down as routed.
     """
 
-    def __init__(self, connection: Connection, settings: StompQueue, hear: Callable[[list[Frame]], None]) -> None:
+    def __init__(self, connection: Connection, settings: ActiveMQQueue, hear: Callable[[list[Frame]], None]) -> None:
         """Raises Broken if messages could be discarded. `hear` gets the frames for `passed`."""
         self._connection, self._name = connection, connection.new_name()
         try:

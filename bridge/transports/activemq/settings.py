@@ -19,7 +19,7 @@ _UNSAFE_NAME = re.compile(r"[,*>#?\x00-\x1f]|^[\s/]|\s$|^$")
 _URI = re.compile(r"(queue|topic|temp-queue|temp-topic)://(.*)")
 
 
-class StompQueue(Queue):
+class ActiveMQQueue(Queue):
     tls: Tls | None = Field(None, description="Certificates for stomp+ssl; default: trust the system's CAs")
     topic: Text | None = Field(None, description="A topic on the broker, in place of a queue")
     subscription: Text | None = Field(None, description="Name of the durable subscription that reads the topic")
@@ -70,9 +70,9 @@ class StompQueue(Queue):
         return prefix + self.physical_name
 
     def source(self, *, exclusive: bool = False) -> Source:
-        from bridge.transports.activemq.source import StompSource
+        from bridge.transports.activemq.source import ActiveMQSource
 
-        return StompSource(self, exclusive)
+        return ActiveMQSource(self, exclusive)
 
     def source_for(self, context: SourceContext) -> Source:
         self._require_visible_groups(context)
@@ -86,9 +86,9 @@ class StompQueue(Queue):
             raise ConfigError(f"rules.{context.rule}.group_by: {fault}")
 
     def destination(self) -> Destination:
-        from bridge.transports.activemq.destination import StompDestination
+        from bridge.transports.activemq.destination import ActiveMQDestination
 
-        return StompDestination(self)
+        return ActiveMQDestination(self)
 
     def peek(self) -> Iterator[Message]:
         from bridge.transports.activemq.classic import peek

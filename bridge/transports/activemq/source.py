@@ -11,7 +11,7 @@ from bridge.transports.activemq.drain import ArtemisDrain, ClassicDrain
 from bridge.transports.activemq.frames import Broken, Frame
 from bridge.transports.activemq.intake import Intake
 from bridge.transports.activemq.management import managing
-from bridge.transports.activemq.settings import StompQueue
+from bridge.transports.activemq.settings import ActiveMQQueue
 from bridge.transports.activemq.subscription import Subscription, is_redelivered
 
 _BEHIND_OBJECT = "it shows no body, and an ObjectMessage in this subscription keeps the broker from telling more"
@@ -20,8 +20,8 @@ _DISK_FULL = "AMQ229119"
 _LINE_WAITS = "the rule keeps order, so every message behind this one waits until it is removed"
 
 
-class StompSource(Source):
-    def __init__(self, settings: StompQueue, exclusive: bool) -> None:
+class ActiveMQSource(Source):
+    def __init__(self, settings: ActiveMQQueue, exclusive: bool) -> None:
         self._settings, self._exclusive = settings, exclusive
         self._link = Link(settings, "consume")
         self._inspector = classic.Inspector(settings, self._link)

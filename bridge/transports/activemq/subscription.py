@@ -10,8 +10,8 @@ from bridge.contracts import WINDOW_BYTES
 from bridge.transports.activemq import classic
 from bridge.transports.activemq.connection import ANSWER_TIMEOUT, Connection
 from bridge.transports.activemq.frames import Frame, escape
-from bridge.transports.activemq.settings import StompQueue
-from bridge.transports.kit.acks import Prefix
+from bridge.transports.activemq.settings import ActiveMQQueue
+from bridge.transports.kit.acks import CumulativeAcks
 
 INBOX_BYTES = 2 * WINDOW_BYTES
 _ACK_EVERY = 150
@@ -51,9 +51,9 @@ class Subscription:
         self.withholding = False  # no acks go out, so that the broker does not refill the window
         self._withheld: list[str] = []
         self._popped = self._dropped = 0
-        self._prefix: Prefix[str] = Prefix()
+        self._prefix: CumulativeAcks[str] = CumulativeAcks()
 
-    def start(self, settings: StompQueue, options: dict[str, str]) -> None:
+    def start(self, settings: ActiveMQQueue, options: dict[str, str]) -> None:
         connection, terms = self.connection, self.terms
         headers = {"id": self.name, "destination": settings.address(connection.artemis), **options}
         headers["ack"] = "client" if terms.cumulative else "client-individual"

@@ -2,10 +2,10 @@
 
 from bridge.transports.queue import Queue
 
-__all__ = ["SqlQueue"]
+__all__ = ["DatabaseQueue"]
 
 
-class SqlQueue(Queue):
+class DatabaseQueue(Queue):
     """Its source and destination share the instance's connections and lease, so the planner builds them."""
 
     shows_group = True

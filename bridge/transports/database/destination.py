@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any
 
-from bridge.contracts import SKIPPED, WINDOW, BridgeError, Delivery, Done, Down, Reject, Report, Setback
+from bridge.contracts import NOT_STARTED, WINDOW, BridgeError, Delivery, DeliveryError, Done, Down, Reject, Report
 from bridge.message import Message
 from bridge.store import enqueue, rows
 from bridge.store.database import Database
@@ -57,11 +57,11 @@ class RowDestination(Pool):
             # One of them is at fault; halving finds it and lets the others in.
             for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
                 if self._halted:
-                    self.report(half, SKIPPED)
+                    self.report(half, NOT_STARTED)
                 else:
                     self.deliver(half, consumer)
         except BridgeError as error:
-            self.report(batch, error if isinstance(error, Setback) else Down(str(error)))
+            self.report(batch, error if isinstance(error, DeliveryError) else Down(str(error)))
         else:
             if all(new):
                 return self.report(batch, Done.DELIVERED)

@@ -10,7 +10,7 @@ from typing import Any
 from bridge.contracts import Delivery, Unavailable
 from bridge.store import claims, ordered
 from bridge.store.claims import ID, Wanted
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 from bridge.store.ordered import Lanes
 from bridge.transports.database.grouping import Grouping
 from bridge.transports.database.source import RowSource
@@ -148,7 +148,7 @@ class LineSource(_Ordered):
             self._finish(self._finished)
         self._finished, self._finish_at = [], time.monotonic() + FINISH_WITHIN
 
-    def fail(self, failed: Sequence[tuple[Delivery, Verdict]], *, plain: bool = False) -> list[bool]:
+    def fail(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
         self._flush()
         changed = super().fail(failed, plain=plain)
         with suppress(Unavailable):  # then they are released with the next claim

@@ -6,12 +6,12 @@ from typing import Any
 
 from bridge.contracts import Delivery, Unavailable, digest
 from bridge.store import enqueue, handover, rows
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 from bridge.transports.database.deliveries import fingerprint_of, past_of
 from bridge.transports.database.source import RowSource
 
 
-class Parking:
+class RetryRows:
     """Writes to the queue that `source` reads, one row for a message however often its own source delivers it.
 
     `keep` is the longest that a receipt lasts. `hop` is what the worker adds to the hops of a message that it takes.
@@ -23,7 +23,7 @@ class Parking:
         self.keep = keep
         self.hop = hop
 
-    def park(self, failed: Sequence[tuple[Delivery, Verdict]], *, plain: bool = False) -> list[bool]:
+    def park(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
         """Tells for each whether it got a row now. With `plain`, a field that has no stored form is kept as text."""
         parked = [(self._encode(d, plain), v.columns(fingerprint_of(d), past_of(d).history)) for d, v in failed]
         with self.database.transaction() as connection:

@@ -10,7 +10,7 @@ from typing import Any
 from bridge.contracts import BridgeError, Delivery, Down, Reject, Source, Unavailable
 from bridge.store import claims, counts
 from bridge.store.claims import ID, Wanted
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 from bridge.store.lease import Lease
 from bridge.store.signals import Reader
 from bridge.transports.database.deliveries import Reading, fingerprint_of, is_suspect, past_of, to_deliveries
@@ -173,7 +173,7 @@ class RowSource(Source):
     def fail_in_place(self) -> Callable[..., list[bool]] | None:
         return self.fail if self.reading.in_store and not self.reading.dead else None
 
-    def fail(self, failed: Sequence[tuple[Delivery, Verdict]], *, plain: bool = False) -> list[bool]:
+    def fail(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
         """Turns rows that this source gave into retries or dead letters, where they are. `plain` drops their history.
 
         Tells for each whether it was still this instance's. Raises Reject if the database refuses the values.

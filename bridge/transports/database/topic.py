@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from bridge.message import Message
 from bridge.store import enqueue, progress, rows
 from bridge.store.database import Database
-from bridge.store.failures import Verdict
+from bridge.store.failures import FailedAttempt
 from bridge.transports.database.destination import RowDestination
 
 Route = Callable[[Message], tuple[list[str], dict[str, str]]]
@@ -50,7 +50,7 @@ class TopicDestination(RowDestination):
         enqueue.add(self.database, connection, copies)
         # A filter that fails makes a dead letter of its own subscription's copy, and of no other.
         failed = (
-            ((*routed.row, name), Verdict(f"topic:{self.queue}", error).columns())
+            ((*routed.row, name), FailedAttempt(f"topic:{self.queue}", error).columns())
             for routed in encoded
             for name, error in routed.failures.items()
         )

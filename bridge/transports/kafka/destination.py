@@ -11,7 +11,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka import Message as Record
 
 from bridge.contracts import (
-    SKIPPED,
+    NOT_STARTED,
     ConfigError,
     Delivery,
     Destination,
@@ -20,7 +20,7 @@ from bridge.contracts import (
     Outcome,
     Reject,
     Report,
-    Unknown,
+    Unconfirmed,
 )
 from bridge.message import MAX_BODY, Message
 from bridge.transports.kafka.client import code, explain
@@ -118,7 +118,7 @@ class _Writer:
 
     def recall(self) -> None:
         with self._lock:
-            self._finish(self._waiting, SKIPPED)
+            self._finish(self._waiting, NOT_STARTED)
             self._waiting.clear()
 
     def stop(self) -> None:
@@ -156,7 +156,7 @@ class _Writer:
         if fault := self.fault():
             self._finish(self._waiting, Down(f"{self._queue.key}: {fault}"))
             if unconfirmed := self._abandon():
-                self._report(unconfirmed, Unknown(f"{self._queue.key}: {fault}"))
+                self._report(unconfirmed, Unconfirmed(f"{self._queue.key}: {fault}"))
 
     def _send_waiting(self) -> None:
         waiting, producer = self._waiting, self._sender.producer

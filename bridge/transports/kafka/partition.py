@@ -11,7 +11,7 @@ from bridge.store.enqueue import BLOCK
 from bridge.store.positions import Position, Reader
 from bridge.transports.kafka.cluster import Span
 from bridge.transports.kafka.resume import reset
-from bridge.transports.kit.acks import Prefix
+from bridge.transports.kit.acks import CumulativeAcks
 
 # librdkafka tells only in words where a log that was cut short parts from what was read.
 _CUT_AT = re.compile(r"truncation detected .*broker end offset is (\d+)")
@@ -30,7 +30,7 @@ class Partition:
 
     def __init__(self, reader: Reader, number: int, position: Position, stored: Position | None) -> None:
         self.reader, self.number = reader, number
-        self.open: Prefix[Mark] = Prefix()
+        self.open: CumulativeAcks[Mark] = CumulativeAcks()
         self.base = position  # of the next mark
         self.taken = position.offset  # the next offset to take
         self.out_of_range: str | None = None  # why Kafka cannot give that offset

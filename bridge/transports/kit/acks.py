@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 Handle = TypeVar("Handle", bound=Hashable)
 
 
-class Prefix(Generic[Handle]):
+class CumulativeAcks(Generic[Handle]):
     """Follows handles in the order of delivery, and tells how far the unbroken run of settled ones reaches."""
 
     def __init__(self) -> None:

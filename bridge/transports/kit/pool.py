@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from bridge.common.secrets import redact
-from bridge.contracts import SKIPPED, WINDOW, Delivery, Destination, Down, Outcome, Report, Retry, Unavailable
+from bridge.contracts import NOT_STARTED, WINDOW, Delivery, Destination, Down, Outcome, Report, Retry, Unavailable
 
 AHEAD = 0.05  # seconds of work that each consumer may have waiting; more would starve other instances
 
@@ -75,7 +75,7 @@ class Pool(Destination):
                 self._waiting.extendleft(reversed(deliveries))
                 self._changed.notify(len(deliveries))
                 return
-        self.report(deliveries, SKIPPED)
+        self.report(deliveries, NOT_STARTED)
 
     def recall(self) -> None:
         with self._changed:
@@ -84,7 +84,7 @@ class Pool(Destination):
             self._halted = False
             self._recalls += 1
         if skipped:
-            self._report(skipped, SKIPPED)
+            self._report(skipped, NOT_STARTED)
 
     def close(self) -> None:
         with self._changed:

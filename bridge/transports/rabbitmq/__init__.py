@@ -13,7 +13,7 @@ from bridge.message import Message
 from bridge.transports.queue import Queue, SourceContext
 
 
-class AmqpQueue(Queue):
+class RabbitMQQueue(Queue):
     tells_backlog = True
 
     tls: Tls | None = Field(None, description="Certificates for an amqps:// url")
@@ -71,14 +71,14 @@ class AmqpQueue(Queue):
         return not self.exchange and self.route == self.name
 
     def source(self, *, exclusive: bool = False) -> Source:
-        from bridge.transports.rabbitmq.source import AmqpSource
+        from bridge.transports.rabbitmq.source import RabbitMQSource
 
-        return AmqpSource(self, exclusive)
+        return RabbitMQSource(self, exclusive)
 
     def destination(self) -> Destination:
-        from bridge.transports.rabbitmq.destination import AmqpDestination
+        from bridge.transports.rabbitmq.destination import RabbitMQDestination
 
-        return AmqpDestination(self)
+        return RabbitMQDestination(self)
 
     def peek(self) -> Iterator[Message]:
         from bridge.transports.rabbitmq.peek import peek

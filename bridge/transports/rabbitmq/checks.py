@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from bridge.contracts import BridgeError
-from bridge.transports.rabbitmq import AmqpQueue, declared
+from bridge.transports.rabbitmq import RabbitMQQueue, declared
 from bridge.transports.rabbitmq.link import Channel, Refused
 from bridge.transports.rabbitmq.queues import creation_arguments, exchange_exists, find, ignore, lock_name, missing
 
@@ -16,7 +16,7 @@ _INVALID_FOR_QUEUE = "x-queue-leader-locator"
 _INVALID_FOR_EXCHANGE = "alternate-exchange"
 
 
-def check_source(queue: AmqpQueue, exclusive: bool) -> list[str]:
+def check_source(queue: RabbitMQQueue, exclusive: bool) -> list[str]:
     with closing(Channel(queue, "consumer")) as channel:
         channel.reopen()
         exists = _try_queue(channel)
@@ -36,7 +36,7 @@ def check_source(queue: AmqpQueue, exclusive: bool) -> list[str]:
         return _queue_warnings(channel, exists)
 
 
-def check_destination(queue: AmqpQueue) -> list[str]:
+def check_destination(queue: RabbitMQQueue) -> list[str]:
     with closing(Channel(queue, "publisher")) as channel:
         channel.reopen()
         warnings = []

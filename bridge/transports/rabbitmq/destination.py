@@ -19,9 +19,9 @@ from bridge.contracts import (
     Report,
     Retry,
     Unavailable,
-    Unknown,
+    Unconfirmed,
 )
-from bridge.transports.rabbitmq import AmqpQueue, wire
+from bridge.transports.rabbitmq import RabbitMQQueue, wire
 from bridge.transports.rabbitmq.declared import queue_settings, warn_of_first_return
 from bridge.transports.rabbitmq.link import Channel
 from bridge.transports.rabbitmq.mapping import encode
@@ -34,7 +34,7 @@ Sent = tuple[Delivery, bytes, bytes, bytes]  # with its routing key, properties 
 _TOO_LARGE = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
 
 
-def _too_large(queue: AmqpQueue, size: int, limit: int) -> Reject:
+def _too_large(queue: RabbitMQQueue, size: int, limit: int) -> Reject:
     return Reject(f"{queue.key}: the body has {size:,} bytes, but max_message_size is {limit:,}")
 
 
@@ -45,7 +45,7 @@ class Outlet(Channel):
     `close` until then: no new connection sends the same again, and `landed` tells what need not be sent at all.
     """
 
-    def __init__(self, queue: AmqpQueue, report: Report) -> None:
+    def __init__(self, queue: RabbitMQQueue, report: Report) -> None:
         self._report = report
         self.landed: set[Delivery] = set()
         self.window = WINDOW
@@ -190,12 +190,12 @@ class Outlet(Channel):
                     self._report([delivery], _too_large(self.queue, len(body), limit))
             unreported = [sent for sent in unreported if len(sent[3]) <= limit]
         if unreported:
-            self._report([sent[0] for sent in unreported], Unknown(str(self.fault)))
+            self._report([sent[0] for sent in unreported], Unconfirmed(str(self.fault)))
         self._end_lingering()
 
 
-class AmqpDestination(Destination):
-    def __init__(self, queue: AmqpQueue) -> None:
+class RabbitMQDestination(Destination):
+    def __init__(self, queue: RabbitMQQueue) -> None:
         self._queue = queue
         self._outlet: Outlet | None = None
         self._previous: Outlet | None = None

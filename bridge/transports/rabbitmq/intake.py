@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from bridge.contracts import WINDOW, WINDOW_BYTES, Down
-from bridge.transports.kit.acks import Prefix
-from bridge.transports.rabbitmq import AmqpQueue, wire
+from bridge.transports.kit.acks import CumulativeAcks
+from bridge.transports.rabbitmq import RabbitMQQueue, wire
 from bridge.transports.rabbitmq.link import Channel
 from bridge.transports.rabbitmq.mapping import earlier_deliveries
 from bridge.transports.rabbitmq.queues import ignore
@@ -34,7 +34,7 @@ class Intake(Channel):
     consumer, out of order and at the price of a delivery.
     """
 
-    def __init__(self, queue: AmqpQueue, wake: Callable[[], None]) -> None:
+    def __init__(self, queue: RabbitMQQueue, wake: Callable[[], None]) -> None:
         self._wake = wake
         # The worker writes these.
         self.wanted = WINDOW
@@ -52,7 +52,7 @@ class Intake(Channel):
         self._file: IO[bytes] | None = None
         self._recent_count = self._recent_bytes = 0.0
         self._last_tag = 0
-        self._unacked: Prefix[int] = Prefix()
+        self._unacked: CumulativeAcks[int] = CumulativeAcks()
         self._acks: list[int] = []
         self._ack_times: deque[float] = deque(maxlen=BURST)
         self._consumer = ""

@@ -19,7 +19,7 @@ from bridge.common.secrets import Address, redact
 from bridge.common.settings import tls_cause
 from bridge.contracts import ConfigError, Down
 from bridge.transports.kit.connections import Shared
-from bridge.transports.rabbitmq import AmqpQueue, wire
+from bridge.transports.rabbitmq import RabbitMQQueue, wire
 
 CHANNELS = 100  # queues on one connection
 CONNECT_TIMEOUT = 15.0  # for all hosts together
@@ -137,7 +137,7 @@ class Link:
         self.loop.stop()
 
 
-def _connect(queue: AmqpQueue, address: Address, role: str) -> Link:
+def _connect(queue: RabbitMQQueue, address: Address, role: str) -> Link:
     secure = address.scheme == "amqps"
     context = (queue.tls.context(queue.key) if queue.tls else ssl.create_default_context()) if secure else None
     login: Any = pika.PlainCredentials(address.user or "guest", address.password or ("" if address.user else "guest"))
@@ -182,7 +182,7 @@ class Channel:
 
     raw: Any = None  # pika's channel
 
-    def __init__(self, queue: AmqpQueue, role: Literal["consumer", "publisher"]) -> None:
+    def __init__(self, queue: RabbitMQQueue, role: Literal["consumer", "publisher"]) -> None:
         self.queue = queue
         self.fault: Down | None = None
         self._waiting: set[Future[Any]] = set()

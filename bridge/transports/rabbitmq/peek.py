@@ -5,14 +5,14 @@ from contextlib import closing
 
 from bridge.contracts import BridgeError
 from bridge.message import Message
-from bridge.transports.rabbitmq import AmqpQueue, mapping
+from bridge.transports.rabbitmq import RabbitMQQueue, mapping
 from bridge.transports.rabbitmq.declared import queue_type
 from bridge.transports.rabbitmq.intake import Intake
 from bridge.transports.rabbitmq.link import Channel, Refused
 from bridge.transports.rabbitmq.queues import find, lock, lock_name, missing
 
 
-def peek(queue: AmqpQueue) -> Iterator[Message]:
+def peek(queue: RabbitMQQueue) -> Iterator[Message]:
     """Fetches without acknowledging; closing the channel puts every message back in its place."""
     # The lock has a channel of its own, which closes last, so that the messages are back before a rule can start.
     with closing(Channel(queue, "consumer")) as guard, closing(Intake(queue, lambda: None)) as channel:

@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import Any
 
 from bridge.contracts import Down
-from bridge.transports.rabbitmq import AmqpQueue
+from bridge.transports.rabbitmq import RabbitMQQueue
 from bridge.transports.rabbitmq.link import Channel, Refused
 
 LOCK_SUFFIX = ".bridge-lock"
@@ -68,7 +68,7 @@ def ensure_queue(channel: Channel) -> None:
     channel.ask("queue_declare", queue.name, durable=True, arguments=creation_arguments(channel))
 
 
-def probe(queue: AmqpQueue) -> int | None:
+def probe(queue: RabbitMQQueue) -> int | None:
     with closing(Channel(queue, "consumer")) as channel:
         channel.reopen()
         if queue.exchange:
@@ -80,7 +80,7 @@ def probe(queue: AmqpQueue) -> int | None:
         return 0 if queue.is_direct else None
 
 
-def lock_name(queue: AmqpQueue) -> str:
+def lock_name(queue: RabbitMQQueue) -> str:
     return queue.name.encode()[: 255 - len(LOCK_SUFFIX)].decode(errors="ignore") + LOCK_SUFFIX
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from bridge.contracts import WINDOW, Delivery, Down, Source
-from bridge.transports.rabbitmq import AmqpQueue, wire
+from bridge.transports.rabbitmq import RabbitMQQueue, wire
 from bridge.transports.rabbitmq.declared import queue_settings, queue_type, warn_of_first_return
 from bridge.transports.rabbitmq.intake import Intake
 from bridge.transports.rabbitmq.mapping import decode
@@ -16,7 +16,7 @@ STOP_WITHIN = 2.0
 _CHANNEL_SPAN = 2**48
 
 
-class AmqpSource(Source):
+class RabbitMQSource(Source):
     """Subscribes only when first asked for messages. So when the broker's consumer timeout takes messages back in a
     long outage, they are not fetched again, at the price of another delivery each, until they can go somewhere.
 
@@ -27,7 +27,7 @@ class AmqpSource(Source):
 
     _intake: Intake
 
-    def __init__(self, queue: AmqpQueue, exclusive: bool) -> None:
+    def __init__(self, queue: RabbitMQQueue, exclusive: bool) -> None:
         self._queue = queue
         self._exclusive = exclusive
         self._is_open = False

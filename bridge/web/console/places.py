@@ -7,7 +7,7 @@ from bridge.config import Config
 from bridge.operations import rows
 from bridge.store.browse import Selection, State
 from bridge.store.database import Database
-from bridge.transports.database import SqlQueue
+from bridge.transports.database import DatabaseQueue
 from bridge.web.console.render import link
 from bridge.web.console.session import Visit
 from bridge.web.refusals import Refusal
@@ -66,6 +66,6 @@ def place_of(visit: Visit) -> Place:
     terms |= {word: terms[word] or None for word in ("search", "error")}
     selection = Selection(TABS[tab], queues, **terms)  # type: ignore[arg-type]
     if at_source and name:
-        home = rows.home_of(context, name) if isinstance(queue, SqlQueue) else None
+        home = rows.home_of(context, name) if isinstance(queue, DatabaseQueue) else None
         return Place(name, tab, True, home and home[0], replace(selection, queues=home and home[1]))
     return Place(name, tab, False, database, selection)
