@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from bridge.contracts import BridgeError, ConfigError, Reject, Retry, Unavailable
+from bridge.errors import BridgeError, ConfigError, Reject, Retry, Unavailable
 from bridge.message import Failure, Message, Origin
 
 if TYPE_CHECKING:

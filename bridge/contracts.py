@@ -1,97 +1,52 @@
-"""What the drain loop asks of a source and a destination, and what they may answer."""
+"""What the drain loop asks of a source and a destination, and what they may answer.
+
+A source has four methods and a destination three. Each may also have the methods of the protocols at the end of this
+file. It need not inherit from those: having the methods is enough.
+"""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from dataclasses import dataclass
 from enum import Enum
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
 from bridge.common import values
+from bridge.errors import DeliveryError, Down, Reject, Unavailable
 from bridge.message import Message
 
-WINDOW = 4000  # unsettled messages of one rule
-WINDOW_BYTES = 16 * 2**20  # their size; one message is let through whatever its size
+WINDOW = 4000  # the most messages that one rule has read and not yet acknowledged
+WINDOW_BYTES = 16 * 2**20  # the most bytes of them; one message is let through whatever its size
 
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-class BridgeError(Exception):
-    """A fault whose text is fit to show to a user as it is."""
-
-
-class ConfigError(BridgeError):
-    def __init__(self, *faults: str) -> None:
-        super().__init__("\n".join(faults))
-        self.faults = faults
-
-
-class DeliveryError(BridgeError):
-    """Why a message was not delivered. `detail` holds a traceback or a response.
-
-    `after` is the user's own wait in seconds, and replaces that of the retry policy. `not_before` is the wait that a
-    server asked for, also in seconds: it can make a wait longer, but never shorter.
-    """
-
-    def __init__(
-        self,
-        reason: str = "",
-        *,
-        after: float | timedelta | None = None,
-        not_before: float | None = None,
-        detail: str | None = None,
-    ) -> None:
-        super().__init__(reason or type(self).__name__)
-        self.after = after.total_seconds() if isinstance(after, timedelta) else None if after is None else float(after)
-        self.not_before = max(0.0, not_before or 0.0)
-        self.detail = detail
-
-
-class Retry(DeliveryError):
-    """This message failed: spend an attempt and try it later."""
-
-
-class Crash(Retry):
-    """This message killed or hung its process: two more tries, each alone, whatever the retry policy."""
-
-
-class Reject(DeliveryError):
-    """This message can never succeed: make it a dead letter now."""
-
-
-class Unavailable(DeliveryError):
-    """An outage: back off as a rule and spend no attempt, unless other messages prove to pass meanwhile."""
-
-
-class Down(Unavailable):
-    """An outage that no message can have caused, such as a refused connection: close, back off, open again."""
-
-
-class Unconfirmed(Down):
-    """The connection broke with this message unconfirmed: it may have arrived, and may be the cause."""
-
-
-class GivenBack(Unavailable):
-    """The destination gave the message back without trying it, so it can be submitted again at once."""
-
-
 class Done(Enum):
-    """Ways in which a message is finished with. The values name the counters."""
+    """The outcomes that finish a message."""
 
-    DELIVERED = "delivered"
-    DUPLICATE = "duplicates"  # the destination has a receipt for it
+    DELIVERED = "delivered"  # durably confirmed
+    DUPLICATE = "duplicate"  # the destination has a receipt for it
     DROPPED = "dropped"  # on the user's order
 
 
 class NotStarted:
-    """The destination did not start on this message and gives it back."""
+    """The destination gives the message back without having tried it, so it can be written again at once."""
+
+
+class BatchRefused(NamedTuple):
+    """The server refused these messages together because of one of them, and did not say which. None has arrived.
+
+    They are written again in ever smaller batches. A message that is refused while it is `alone` gets `cause`.
+    """
+
+    cause: Reject
 
 
 NOT_STARTED = NotStarted()
-Outcome = Done | DeliveryError | NotStarted
+Outcome = Done | DeliveryError | NotStarted | BatchRefused
 
 
 def error_of(outcome: object) -> DeliveryError | None:
@@ -104,28 +59,66 @@ def error_of(outcome: object) -> DeliveryError | None:
     if isinstance(outcome, DeliveryError):
         return outcome
     if isinstance(outcome, NotStarted):
-        return GivenBack("the destination gave the message back without trying it")
+        return Unavailable("the destination gave the message back without trying it")
     return Down(f"the destination reported a {type(outcome).__name__}, which is not an outcome")
 
 
-class Delivery(msgspec.Struct, eq=False):
-    """A message on its way through one rule. A source fills the first seven fields."""
+@dataclass(eq=False, slots=True)
+class Fetch:
+    """What the worker notes of one call of `Source.read`. All the deliveries of that call share it."""
 
-    message: Message
+    source: int = 0  # which of the worker's sources
+    connection: int = 0  # how often that source had been closed before
+    at: float = 0.0  # the monotonic time
+    hops: int = 0  # what the worker adds to `Message.hops`
+    needs_screening: bool = False  # one of the messages may be unreadable, expired or caught in a cycle
+
+
+_NO_FETCH = Fetch()
+
+
+class Delivery(msgspec.Struct, eq=False):
+    """A message on its way through one rule. A source fills the fields down to `was_blamed`.
+
+    A source may leave `decoded` as None and give `raw` and `decode`, so that the message is decoded only if something
+    asks for it. It may do so only if it knows that decoding will succeed, and that the message has no hops and no
+    expiry, since the worker does not look into such a message.
+    """
+
+    decoded: Message | None
     handle: Any = None  # what the source needs to acknowledge it
     size: int = 0  # bytes, roughly
     identity: str | None = None  # names the physical source and this message in it; the same on every redelivery
     error: Reject | None = None  # the source could not decode it: `message` holds all there was, for a dead letter
     at_risk: bool = False  # it was delivered before, and the source may discard it at its next return
+    raw: Any = None  # the message as the driver gave it
+    decode: Callable[[Any], Message] | None = None  # makes the message of `raw`, on any thread
     former_identity: str | None = None  # what release 0.1.0 called it; a receipt under that name counts too
+    fingerprint: bytes | None = None  # the `key`, once it is known
+    crashes: int = 0  # how many of its last tries in a row ended in a crash
+    was_blamed: bool = False  # its last try was refused as in an outage, while other messages passed
     original: Message | None = None  # set by steps before they replace `message`
-    alone: bool = False  # suspected of a crash, so never batched with others
-    fingerprint: bytes | None = None
+    children: list[Message] | None = None  # set by a slow step that splits `message`; an empty list drops it
+    alone: bool = False  # it is suspected of a crash or a refusal, so it must not share a batch
     content: bytes | None = None  # a digest, where the producer chose the fingerprint and must not reuse it
-    receipt: bytes | None = None  # of the row that was parked or staged for it; it ends after the acknowledgement
-    feed: int = 0  # the worker's own notes: which of its sources, in what order and when
-    ticket: int = 0
-    taken_at: float = 0.0
+    receipt: bytes | None = None  # of the row that the store got for it; it ends after the acknowledgement
+    fetch: Fetch = _NO_FETCH
+    sequence: int = 0  # its number among all that the worker has read
+
+    @property
+    def message(self) -> Message:
+        return self.decoded or self._decode()
+
+    @message.setter
+    def message(self, message: Message) -> None:
+        self.decoded = message
+
+    def _decode(self) -> Message:
+        assert self.decode
+        message = self.decode(self.raw)
+        message.hops += self.fetch.hops
+        self.decoded = message
+        return message
 
     @property
     def taken(self) -> Message:
@@ -163,101 +156,161 @@ Report = Callable[[Sequence[Delivery], Outcome], None]
 
 
 class Source(ABC):
-    """One rule's intake from one queue. Only that rule's worker thread calls it.
+    """Gives one rule the messages of one queue. Only that rule's worker thread calls it.
 
-    A method that cannot do its work raises Down within 30 seconds. The worker then forgets every delivery it has
-    from this source, calls `close`, and later `open` again. A source whose handles outlive its connection raises plain
+    A method that cannot do its work raises Down within 30 seconds. The worker then forgets every delivery that it has
+    from this source, calls `close`, and later `open` again. A source whose handles outlive its connection raises
     Unavailable instead, and gets the same call again later.
     """
 
     @abstractmethod
     def open(self, wake: Callable[[], None]) -> None:
-        """Connect and subscribe. Call `wake`, from any thread, when messages arrive or the connection breaks."""
+        """Connects and subscribes. Call `wake`, from any thread, when messages arrive or the connection breaks."""
 
     @abstractmethod
-    def take(self, count: int, size: int) -> list[Delivery]:
-        """What is there now, in source order, each with an origin: at most `count`, and no more once past `size` bytes.
+    def read(self, count: int, size: int) -> list[Delivery]:
+        """Returns what is there now, in the queue's order and each with an origin. It never waits for messages.
 
-        Never waits for messages. With a count of 0 it only reports a broken connection.
+        It returns at most `count`, which is 1 or more, and adds none once they have passed `size` bytes.
         """
 
     @abstractmethod
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        """These are secured elsewhere. They come in any order; others taken earlier may still be unsettled."""
+        """These are secured elsewhere. They come in any order, and others that were read earlier may be unsettled."""
 
     @abstractmethod
     def close(self) -> None:
-        """See the acknowledgements through and leave the rest with the broker. Never raises; takes 5 s at most."""
+        """Sees the acknowledgements through, and leaves the rest with the broker. Never raises; takes 5 s at most."""
 
-    @abstractmethod
-    def drained(self) -> bool:
-        """Asked when all that was taken is acknowledged: is nothing left but `held` messages? May ask the broker."""
 
-    def want(self, count: int) -> None:  # noqa: B027
-        """How many messages the rule can have in hand at its present pace: a hint for the prefetch.
+class Limits(NamedTuple):
+    """What a destination declares of itself. `kit/writer.py` keeps to it, and reads it anew for each batch."""
 
-        In an outage the worker raises it to look behind messages that are refused, and acknowledges nothing meanwhile.
-        """
-
-    def take_at_risk(self, size: int) -> list[Delivery]:
-        """Like `take`, but only for prefetched messages that are `at_risk`, and those that must stay ahead of them.
-
-        The worker asks on every turn and secures what it gets, even if its rule is paused, full or stopping. So this
-        never subscribes or waits.
-        """
-        return []
-
-    def stop_receiving(self) -> None:  # noqa: B027
-        """The worker is about to close the source: let no more messages arrive, even after an acknowledgement."""
-
-    def release(self, deliveries: Sequence[Delivery]) -> bool:
-        """Hand these back, if that costs them nothing. False leaves them with the worker."""
-        return False
-
-    def fail_in_place(self) -> Callable[..., list[bool]] | None:
-        """For rows in the store: what makes retries or dead letters of them. Other failures are copied there."""
-        return None
-
-    def acquit(self, deliveries: Sequence[Delivery]) -> None:  # noqa: B027
-        """These ran and met an outage, so none of them is what killed an earlier instance."""
-
-    def backlog(self) -> int | None:
-        """Messages that wait at the broker, if it tells. Asked every few seconds."""
-        return None
-
-    def held(self) -> list[str]:
-        """One line for each message that stays unacknowledged at the source because it cannot be read."""
-        return []
+    window: int = WINDOW  # how many messages are worth having in flight; 1 or more
+    batch_count: int = 2**31  # the most messages in one `write`
+    batch_bytes: int = 2**63  # a batch ends with the message that takes it to this size
+    batches: int = 2**31  # the most batches that may be unanswered at once
+    gather: int = 1  # a smaller batch waits while more messages than it has are unanswered, to save requests
+    confirm_timeout: float | None = None  # the oldest message's wait for its outcome, after which all are Unconfirmed
+    stall_timeout: float = 30.0  # seconds without any outcome after which status calls the rule stalled
 
 
 class Destination(ABC):
     """Where one rule hands its messages: a queue, a topic or a task. One thread at a time calls it."""
 
+    limits = Limits()  # it may be replaced at any time, from any thread
+
     @abstractmethod
     def open(self, report: Report) -> None:
-        """Connect, or raise Down within 30 seconds. `report` only enqueues, so any thread may call it."""
+        """Connects, or raises Down within 30 seconds. `report` never blocks, so any thread may call it."""
 
     @abstractmethod
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
-        """Start on these, in order, without waiting for them. Never raises.
+    def write(self, batch: Sequence[Delivery]) -> None:
+        """Starts on these, in order, and need not wait for them. Each is owed one report.
 
-        Each gets exactly one report, in bounded time. DELIVERED means durably confirmed.
+        It must come in bounded time, unless `limits` has a confirm timeout. DELIVERED means durably confirmed. Raising
+        Down reports that for the batch, and so means that none of it was sent.
         """
 
     @abstractmethod
     def close(self) -> None:
-        """Give up what is in flight; no more reports are owed. Never raises; takes 5 s at most."""
+        """Gives up what is in flight; no more reports are owed. Never raises; takes 5 s at most."""
 
-    def check(self) -> None:  # noqa: B027
-        """Raise Down if the connection is known to be lost or blocked. Called on every turn, so does no I/O."""
 
-    def window(self) -> int:
-        """How many messages are worth having in flight."""
-        return WINDOW
+@runtime_checkable
+class Checkable(Protocol):
+    """A source or a destination that learns of a lost connection between two calls."""
 
-    def recall(self) -> None:  # noqa: B027
-        """Report NOT_STARTED for all that has not started. The worker calls it on a pause, a stop and each Unavailable."""
+    def check(self) -> None:
+        """Raises Down if the connection is known to be lost or blocked. Called very often, so it asks no server.
 
-    def patience(self) -> float:
-        """Seconds without any report after which the rule counts as stalled."""
-        return 30.0
+        A source gets this call on each turn of the worker on which it gets no `read`.
+        """
+
+
+@runtime_checkable
+class Prefetching(Protocol):
+    """A source to which the broker sends messages before they are read."""
+
+    def set_prefetch(self, count: int) -> None:
+        """The rule can have about this many messages in hand at its present pace.
+
+        In an outage the worker raises the count to look behind refused messages, and acknowledges nothing meanwhile.
+        """
+
+
+@runtime_checkable
+class Drainable(Protocol):
+    """A source whose `read` can come back empty while the queue is not. Any other source is taken at its word."""
+
+    def drained(self) -> bool:
+        """Is nothing left but held messages? Asked once all that was read is acknowledged. May ask the broker."""
+
+
+@runtime_checkable
+class Releasing(Protocol):
+    """A source that can take messages back at no cost to them, for example during a pause."""
+
+    def release(self, deliveries: Sequence[Delivery]) -> None:
+        """These were not started. Any reader may have them now."""
+
+
+@runtime_checkable
+class Renewing(Protocol):
+    """A source whose broker gives a message to another reader once a deadline has passed."""
+
+    @property
+    def renew_every(self) -> float:
+        """Seconds between calls of `renew`. A third of the deadline leaves room for a slow turn of the worker."""
+
+    def renew(self, deliveries: Sequence[Delivery]) -> None:
+        """Starts the deadline anew for these, which are all that the worker has from this source."""
+
+
+@runtime_checkable
+class Measuring(Protocol):
+    def backlog(self) -> int | None:
+        """How many messages wait at the broker, if it tells. Asked every few seconds."""
+
+
+@runtime_checkable
+class Holding(Protocol):
+    def held(self) -> list[str]:
+        """One line for each message that stays unacknowledged at the source because it cannot be read."""
+
+
+@runtime_checkable
+class DeliveryLimited(Protocol):
+    """A source whose broker discards a message that has been returned too often."""
+
+    def read_at_risk(self, size: int) -> list[Delivery]:
+        """Like `read`, but only for prefetched messages that are `at_risk`, and those that must stay ahead of them.
+
+        The worker asks on every turn and secures what it gets, even if its rule is paused, full or stopping. So this
+        never subscribes or waits.
+        """
+
+
+@runtime_checkable
+class Cancellable(Protocol):
+    def stop_receiving(self) -> None:
+        """The source is about to be closed, so no more messages should arrive, even after an acknowledgement."""
+
+
+@runtime_checkable
+class Recallable(Protocol):
+    """A destination that keeps what it is given in a queue of its own, as a pool of consumers does."""
+
+    def recall(self) -> None:
+        """Reports NOT_STARTED for all that has not started. Called on a pause, a stop, an outage and a refusal."""
+
+
+@runtime_checkable
+class Timed(Protocol):
+    """A destination that knows more about an overdue confirmation than that it has not come."""
+
+    def overdue(self) -> bool:
+        """The confirm timeout has passed. True asks for that time again, for example while an upload makes progress.
+
+        Before it returns False, it may report more exact outcomes than the Unconfirmed that all the others then get.
+        """

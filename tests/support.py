@@ -5,8 +5,10 @@ import threading
 import time
 from contextlib import contextmanager
 
-from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery, Unavailable
+from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery, Destination, Prefetching
+from bridge.errors import OutageError
 from bridge.transports import transport
+from bridge.transports.kit.writer import Writer
 
 
 def eventually(condition, timeout=30, what=None):
@@ -27,22 +29,29 @@ def make_queue(url, name, **keys):
 
 
 def hand_over(destination, messages, timeout=60):
-    """Opens the destination, submits the messages, closes it, and returns the outcome of each."""
-    reports = queue.SimpleQueue()
+    """Opens the destination, writes the messages as the worker would, closes it, and returns the outcome of each."""
+    writer = Writer(destination) if isinstance(destination, Destination) else destination
+    reports, woken = queue.SimpleQueue(), threading.Event()
     deliveries = [Delivery(message, size=len(message.body or b"")) for message in messages]
-    outcomes = {}
+    outcomes, deadline = {}, time.monotonic() + timeout
     try:
-        destination.open(lambda batch, outcome: reports.put((list(batch), outcome)))
-        destination.submit(deliveries)
+        writer.open(lambda batch, outcome: reports.put((list(batch), outcome)) or woken.set(), woken.set)
+        writer.write(deliveries)
         while len(outcomes) < len(deliveries):
-            batch, outcome = reports.get(timeout=timeout)
-            for delivery in batch:
-                assert delivery not in outcomes, "reported twice"
-                outcomes[delivery] = outcome
-            if isinstance(outcome, Unavailable):
-                destination.recall()
+            assert time.monotonic() < deadline, f"got {len(outcomes)} of {len(deliveries)} outcomes"
+            woken.wait(0.1)
+            woken.clear()
+            writer.advance()
+            while not reports.empty():
+                batch, outcome = reports.get()
+                deadline = time.monotonic() + timeout
+                for delivery in batch:
+                    assert delivery not in outcomes, "reported twice"
+                    outcomes[delivery] = outcome
+                if isinstance(outcome, OutageError):
+                    writer.recall()
     finally:
-        destination.close()
+        writer.close()
     return [outcomes[delivery] for delivery in deliveries]
 
 
@@ -55,7 +64,7 @@ def reading(source):
         taken, deadline = [], time.monotonic() + timeout
         while True:
             woken.clear()
-            batch = source.take(count - len(taken), WINDOW_BYTES)
+            batch = source.read(count - len(taken), WINDOW_BYTES)
             taken += batch
             if len(taken) >= count:
                 return taken
@@ -63,7 +72,8 @@ def reading(source):
 
     try:
         source.open(woken.set)
-        source.want(WINDOW)
+        if isinstance(source, Prefetching):
+            source.set_prefetch(WINDOW)
         yield take
     finally:
         source.close()

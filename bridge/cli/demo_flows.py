@@ -15,8 +15,8 @@ import msgspec
 
 from bridge.cli import logs
 from bridge.config import load
-from bridge.contracts import BridgeError
 from bridge.daemon.instance import Daemon
+from bridge.errors import BridgeError
 from bridge.message import Message
 from bridge.operations.api import Bridge
 from bridge.web.server import WebServer

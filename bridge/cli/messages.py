@@ -10,7 +10,7 @@ import click
 from bridge.cli.options import F, completer, config_loader, config_options, json_option, open_bridge
 from bridge.cli.output import complain, print_json, say
 from bridge.common.display import describe, plural
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.message import MAX_BODY, Message, to_json
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from bridge.cli import logs
 from bridge.cli.options import F, completer, config_loader, config_options
 from bridge.cli.output import complain
 from bridge.common.display import plural
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 
 if TYPE_CHECKING:
     from bridge.daemon.instance import Daemon

@@ -13,7 +13,7 @@ from bridge.cli import logs
 from bridge.cli.options import config_loader, config_options
 from bridge.cli.run import listen_option, log_options
 from bridge.common import log
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 
 if TYPE_CHECKING:
     from bridge.config import Config
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 @log_options
 def serve(listen: str | None, log_format: str, log_level: str) -> None:
     """Serve the HTTP intake, console and metrics. Runs no rules; SIGHUP reloads the config."""
-    from bridge.common.supervisor import in_background, watch_threads
+    from bridge.common.supervisor import Supervisor, in_background
     from bridge.daemon import runtime
     from bridge.daemon.systemd import Notifier
     from bridge.web.server import WebServer
 
     logs.set_up(log_format, log_level)
     runtime.tune()
-    notifier, load, dead_threads = Notifier(), config_loader(), watch_threads()
+    notifier, load, supervisor = Notifier(), config_loader(), Supervisor()
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: signals.put(number))
@@ -42,7 +42,7 @@ def serve(listen: str | None, log_format: str, log_level: str) -> None:
         prepared, ready, command = in_background(server.prepare_store), False, 0
         prepared.add_done_callback(lambda _: signals.put(0))
         while command not in (signal.SIGTERM, signal.SIGINT):
-            dead_threads.raise_any()
+            supervisor.check()
             if not ready and prepared.done():
                 prepared.result()
                 ready = True

@@ -10,7 +10,7 @@ from bridge.cli.options import config_loader, config_options, config_path, open_
 from bridge.cli.output import complain, say
 from bridge.cli.run import listen_option
 from bridge.common.display import plural
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 
 
 @click.command()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from bridge.common.spellings import pattern_of
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 
 REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)\}")
 _URL = re.compile(

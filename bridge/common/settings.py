@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from bridge.common import secrets
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 from bridge.message import Message
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from bridge.common.secrets import Secret
 from bridge.common.settings import parse_duration
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 
 Model = TypeVar("Model", bound=BaseModel)
 _EXPECTED = {"dict": "a table", "model": "a table", "list": "a list", "tuple": "a list", "string": "text in quotes"}

@@ -4,7 +4,7 @@ import io
 import os
 from pathlib import Path
 
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 
 MAX_SIZE = 8 * 2**20
 

@@ -21,7 +21,7 @@ from bridge.config.relations import check_relations
 from bridge.config.rules import Rules
 from bridge.config.server import Server
 from bridge.config.urls import url_problem
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 from bridge.tasks.base import Action
 
 TABLES = ("store", "daemon", "connections", "queues", "topics", "defaults", "rules", "alerts", "server")

@@ -15,7 +15,7 @@ from bridge.common.settings import Duration, Settings, Url
 from bridge.config.faults import did_you_mean
 from bridge.config.server import Server
 from bridge.config.timing import Cron, Rate, RetryPolicy, Zone
-from bridge.contracts import ConfigError, Reject
+from bridge.errors import ConfigError, Reject
 from bridge.expressions import ExpressionField
 from bridge.expressions.selectors import FilterField
 from bridge.message import Message
@@ -83,6 +83,7 @@ class RuleSettings(Settings):
 class Topic:
     name: str
     subscriptions: dict[str, Subscription]
+    has_receipts = True  # its subscriptions are database queues
 
     def route(self, message: Message) -> tuple[list[str], dict[str, str]]:
         """The subscriptions that get the message, and the error of each whose filter failed on it."""
@@ -152,6 +153,10 @@ class Config:
 
     def in_store(self, queue: Queue | None) -> bool:
         return isinstance(queue, DatabaseQueue) and queue.url == self.store.url
+
+    def outside_urls(self, queues: Iterable[object]) -> list[secrets.Url]:
+        """The databases of those of these that are database queues, except for the store."""
+        return list(dict.fromkeys(q.url for q in queues if isinstance(q, DatabaseQueue) and not self.in_store(q)))
 
     def stored_as(self, name: str) -> str:
         """The `queue` column of the rows that the store keeps for the queue of this config name."""

@@ -7,16 +7,18 @@ from pydantic import ConfigDict
 from bridge import transports
 from bridge.common import secrets
 from bridge.config.faults import Faults, did_you_mean, keys_of, name_problem
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 from bridge.transports.database import DatabaseQueue
-from bridge.transports.queue import Queue
+from bridge.transports.queue import Capabilities, Queue
 
 
 class Unresolved(Queue):
     """A queue whose whole URL is a variable that is not set. Commands that do not touch it still work."""
 
     model_config = ConfigDict(extra="ignore")
-    shows_group = True
+    capabilities = Capabilities(
+        identity=True, order=True, exclusive=True, groups=True
+    )  # so that `check` finds no fault
 
 
 class Queues:

@@ -50,7 +50,7 @@ def _check_rule(config: Config, rule: Rule, faults: Faults) -> None:
         faults.add(f"{rule.key}.group_by", 'has no effect without mode = "keyed"')
     if settings.group_by and rule.source and (fault := rule.source.group_by_fault(settings.group_by.text)):
         faults.add(f"{rule.key}.group_by", fault)
-    if settings.mode == "keyed" and not settings.group_by and rule.source and not rule.source.shows_group:
+    if settings.mode == "keyed" and not settings.group_by and rule.source and not rule.source.capabilities.groups:
         faults.add(
             f"{rule.key}.mode",
             f'{config.name_of(rule.source)} cannot show groups: add group_by, such as "parameters.customer"',

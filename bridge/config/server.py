@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from bridge.common.settings import Duration, File, Secret, Settings, Size, Text
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 from bridge.message import MAX_BODY
 
 

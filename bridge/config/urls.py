@@ -8,7 +8,7 @@ from bridge import transports
 from bridge.common import secrets
 from bridge.common.settings import refuse_holes
 from bridge.config.faults import did_you_mean
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 
 _UNKNOWN = "\0"  # stands for a ${...}, since a secret is read only by the commands that need it
 _PARTS = re.compile(r"([\w+.-]+)://([^/?]*)([^?]*)(?:\?(.*))?", re.S)

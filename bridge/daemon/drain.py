@@ -4,7 +4,9 @@ import time
 from collections.abc import Sequence
 
 from bridge.daemon.maintenance import Maintenance
-from bridge.daemon.state import STUCK_AFTER, fault_of
+from bridge.daemon.state import STUCK_AFTER
+from bridge.engine.plan import Plan
+from bridge.engine.status import AskDrained, WorkerStatus
 from bridge.engine.worker import Worker
 
 
@@ -14,52 +16,51 @@ class Drain:
     A worker that cannot move counts as finished: it is paused, another instance has its rule, or its outage lasts.
     """
 
-    def __init__(self, maintenance: Maintenance, patience: float) -> None:
-        self.maintenance = maintenance
-        self.patience = patience
+    def __init__(self, maintenance: Maintenance, outage_timeout: float) -> None:
         self.finished = False
         self.outages: dict[str, str] = {}  # the reason, by rule
         self.held: dict[str, list[str]] = {}
+        self._maintenance, self._outage_timeout = maintenance, outage_timeout
         self._asked_at = self._began = 0.0
         self._answers = 0
 
-    def _is_stuck(self, worker: Worker) -> bool:
+    def _cannot_move(self, plan: Plan, status: WorkerStatus) -> bool:
+        """Notes the reason in `outages` if that is why."""
+        blocked, standing, now = status.blocked, plan.permit.standing, time.monotonic()
+        has_waited = now - status.moved_at > self._outage_timeout
         # A probe in flight may be about to end the outage, however long its task takes.
-        fault = None if worker.outlet.outage.probe else fault_of(worker, any_feed=True)
-        reason = fault.reason if fault and time.time() - fault.since > self.patience else None
-        if worker.closed and worker.closed[0] == "outage" and time.monotonic() - worker.moved_at > self.patience:
-            reason = worker.closed[1]
-        if time.monotonic() - worker.turned_at > STUCK_AFTER:
+        fault = None if status.is_probing else status.fault or status.store_fault
+        reason = fault.reason if fault and time.time() - fault.since > self._outage_timeout else None
+        if blocked and blocked.state == "outage" and has_waited:
+            reason = blocked.reason
+        if now - status.turned_at > STUCK_AFTER:
             reason = "its worker does not respond"
         if reason:
-            self.outages[worker.plan.rule.name] = reason
+            self.outages[plan.rule.name] = reason
             return True
-        if worker.closed is None or worker.window.in_flight:
+        if blocked is None or status.in_flight:
             return False
-        if (obstacle := worker.plan.gate.obstacle) and worker.closed[0] != "paused":
-            return not obstacle.passing and time.monotonic() - worker.moved_at > self.patience
-        return worker.closed[0] == "paused" or worker.plan.gate.holder_lives
+        if standing.obstacle and blocked.state != "paused":
+            return not standing.obstacle.passing and has_waited
+        return blocked.state == "paused" or standing.holder_lives
 
     def is_over(self, workers: Sequence[Worker]) -> bool:
-        self.outages = {}
-        active = [worker for worker in workers if not self._is_stuck(worker)]
-        if any(worker.window or worker.moved_at >= self._began for worker in active):
+        self.outages, statuses = {}, {worker: worker.status for worker in workers}
+        active = {worker: status for worker, status in statuses.items() if not self._cannot_move(worker.plan, status)}
+        if any(status.in_hand or status.moved_at >= self._began for status in active.values()):
             self._began, self._asked_at, self._answers = time.monotonic(), 0, 0
             return False
-        if self._asked_at and all(worker.drained_at >= self._asked_at for worker in active):
+        if self._asked_at and all(status.drained_at >= self._asked_at for status in active.values()):
             self._asked_at, self._answers = 0, self._answers + 1
             if self._answers == 2:
-                for worker in workers:
-                    if held := [line for feed in worker.feeds for line in feed.held]:
-                        self.held[worker.plan.rule.name] = held
+                self.held = {w.plan.rule.name: list(status.held) for w, status in statuses.items() if status.held}
                 if not self.outages:  # a short run never lives to the daemon's own pruning
-                    self.maintenance.prune(receipts=True)
+                    self._maintenance.prune(receipts=True)
                 self.finished = True
                 return True
-            self.maintenance.look()  # may expire messages or raise alerts, which are work again
+            self._maintenance.look()  # may expire messages or raise alerts, which are work again
         if not self._asked_at:
             self._asked_at = time.monotonic()
             for worker in active:
-                worker.asked_at = self._asked_at
-                worker.wake()
+                worker.send(AskDrained(self._asked_at))
         return False

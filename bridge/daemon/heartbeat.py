@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from bridge.common import log
-from bridge.contracts import BridgeError
 from bridge.daemon.rules import RunningRule
-from bridge.daemon.state import state_of
+from bridge.engine.permit import Permit
+from bridge.errors import BridgeError
 from bridge.registry.registration import Obstacle, Registration
 from bridge.store import progress
 from bridge.store.lease import Lease
@@ -50,7 +50,7 @@ class Heartbeat:
             self._store_fault = self.lease.fault
         for name, running in self.rules.items():
             before = running.state
-            after = running.state = state_of(running.workers, before)
+            after = running.state = running.judge(before)
             if after.state in ("outage", "stalled"):
                 if (after.state, after.reason) != (before.state, before.reason) and after.reason != self._store_fault:
                     log.warning(after.state, rule=name, reason=after.reason)
@@ -67,7 +67,7 @@ class Heartbeat:
     def beat(self) -> None:
         with self._lock, suppress(BridgeError):  # the lease meets the same fault, and `observe` logs it
             if (token := self.lease.token) and not self.lease.fault:
-                self._steer(token)
+                self._update_permits(token)
                 self._publish(token, self.rules.values())
 
     def retire(self, gone: Sequence[RunningRule], *, forget: bool) -> None:
@@ -77,7 +77,7 @@ class Heartbeat:
             if token := self.lease.token:
                 self._publish(token, gone, forget=forget)
                 for running in gone:
-                    if running.gate.holds() and not any(worker.thread.is_alive() for worker in running.workers):
+                    if running.permit.is_holder() and not any(worker.is_alive() for worker in running.workers):
                         progress.let_go(self.database, token, running.rule.name)
 
     def _obstacles(self, token: str) -> dict[str, Obstacle] | None:
@@ -85,29 +85,37 @@ class Heartbeat:
         try:
             return self._registration.update(token) if self._registration else {}
         except BridgeError as error:
-            for gate in (running.gate for running in self.rules.values()):
-                if gate.uninformed or (gate.rule.settings.mode != "shared" and gate.registered_under != token):
-                    gate.obstacle = Obstacle("outage", str(error))
+            for permit in (running.permit for running in self.rules.values()):
+                is_outdated = permit.rule.settings.mode != "shared" and permit.standing.registered_under != token
+                if is_outdated or not permit.standing.is_known:
+                    permit.update(obstacle=Obstacle("outage", str(error)))
             return None
 
-    def _steer(self, token: str) -> None:
+    def _update_permits(self, token: str) -> None:
         obstacles = self._obstacles(token)  # first, since a pause may follow a rule to its new name
         controls = progress.controls(self.database)
         limited = [name for name, running in self.rules.items() if running.rule.settings.rate_limit]
         sharers = progress.sharers(self.database, limited, token) if limited else {}
         for name, running in self.rules.items():
-            gate, control = running.gate, controls.get(name) or Control(name, None, None, None, None)
-            before = gate.closed(exclusive=False), gate.closed(exclusive=True)
-            gate.paused_by, gate.sharers = control.paused_by, 1 + sharers.get(name, 0)
+            permit, control = running.permit, controls.get(name) or Control(name, None, None, None, None)
+            before = permit.blocked(exclusive=False), permit.blocked(exclusive=True)
+            permit.update(paused_by=control.paused_by, sharers=1 + sharers.get(name, 0))
             if obstacles is not None:
-                gate.obstacle, gate.registered_under, gate.uninformed = obstacles.get(name), token, False
-            if gate.needs_holder and not gate.has_left() and not gate.obstacle and gate.registered_under == token:
-                ours = control.holder == token or (not control.holder and progress.hold(self.database, token, name))
-                gate.held_under, gate.holder = (token, None) if ours else (None, control.holder_name)
-                seen = self._first_seen.setdefault(control.holder or "", control.holder_seen_at)
-                gate.holder_lives = not ours and seen != control.holder_seen_at
-            if before != (gate.closed(exclusive=False), gate.closed(exclusive=True)):
+                permit.update(obstacle=obstacles.get(name), registered_under=token, is_known=True)
+            may_hold = not (permit.is_taken() or permit.standing.obstacle) and permit.standing.registered_under == token
+            if permit.needs_holder and may_hold:
+                self._try_to_hold(permit, control, token)
+            if before != (permit.blocked(exclusive=False), permit.blocked(exclusive=True)):
                 running.wake()
+
+    def _try_to_hold(self, permit: Permit, control: Control, token: str) -> None:
+        """Makes this instance the one that runs the rule, unless another is."""
+        if control.holder == token or (not control.holder and progress.hold(self.database, token, permit.rule.name)):
+            permit.update(held_under=token, holder=None, holder_lives=False)
+        else:
+            first_seen = self._first_seen.setdefault(control.holder or "", control.holder_seen_at)
+            lives = first_seen != control.holder_seen_at
+            permit.update(held_under=None, holder=control.holder_name, holder_lives=lives)
 
     def _publish(self, token: str, rules: Iterable[RunningRule], *, forget: bool = False) -> None:
         if token != self._told_under or time.monotonic() > self._tell_again_at:
@@ -126,5 +134,5 @@ class Heartbeat:
         if states or unwritten:
             progress.publish(self.database, token, states, amounts, [r for _, _, reports in unwritten for r in reports])
         for stats, counts, reports in unwritten:
-            stats.written(counts, reports)
+            stats.note_written(counts, reports)
         self._told = {name: state for name, state in (self._told | states).items() if state}

@@ -12,25 +12,28 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from bridge.common import log
 from bridge.common.secrets import restore_environment
-from bridge.common.supervisor import in_background, watch_threads
+from bridge.common.supervisor import Supervisor, in_background, start_thread
 from bridge.config import Config, Rule
 from bridge.config.aliases import with_store_aliases
 from bridge.config.load import code_faults, housekeeping_rules, unresolved
-from bridge.contracts import WINDOW, BridgeError, ConfigError, Down
 from bridge.daemon.drain import Drain
 from bridge.daemon.heartbeat import Heartbeat
 from bridge.daemon.maintenance import Maintenance
 from bridge.daemon.rules import RunningRule, signature
 from bridge.daemon.systemd import Notifier
-from bridge.engine.plan import Planner
+from bridge.engine.plan import Plan, Planner
+from bridge.engine.status import Stop
 from bridge.engine.worker import Worker
+from bridge.errors import BridgeError, ConfigError, Down
 from bridge.registry.registration import Registration
 from bridge.store import progress
-from bridge.store.databases import COMPARE_WITHIN, Databases, outside_urls
+from bridge.store.databases import COMPARE_WITHIN, Databases
+from bridge.transports.context import TransportContext
 
 CLOSE_WITHIN = 6.0  # seconds after stop_timeout, for connections and processes
 SIGN_OFF_WITHIN = 3.0  # and then for the last words to the store
@@ -43,7 +46,7 @@ class Change(NamedTuple):
 
     config: Config
     rules: list[Rule]  # all that this instance runs of it
-    planned: dict[str, RunningRule]  # those of them that do not run yet in this form
+    planned: dict[str, list[Plan]]  # those of them that do not run yet in this form
     registration: Registration
 
 
@@ -73,9 +76,10 @@ class Daemon:
         self._change: Future[None] | None = None  # the start or a reload, while it is under way
         self._compare_at = 0.0
         self._store_at = self.config.store.location()
-        self.databases = Databases(self.config)
-        self._dead_threads = watch_threads()  # before the first one starts
-        self.heartbeat = Heartbeat(self.databases.lease(self.config.store.url, self.name))
+        self.databases = Databases(self.config.store, self.name)
+        self.context = TransportContext(self.databases)
+        self._supervisor = Supervisor()  # before the first thread starts
+        self.heartbeat = Heartbeat(self.databases.lease(self.config.store.url))
         self.maintenance = Maintenance(self.config, self.databases)
         self.drain = Drain(self.maintenance, self.config.daemon.drain_patience) if drain else None
 
@@ -134,7 +138,7 @@ class Daemon:
             command = self._commands.get(timeout=0.02 if self.drain else 0.5)
         if command in (signal.SIGTERM, signal.SIGINT):
             return False
-        self._dead_threads.raise_any()
+        self._supervisor.check()
         self._reload_wanted |= command == signal.SIGHUP
         self.heartbeat.observe()
         if self._change and self._change.done():
@@ -150,7 +154,7 @@ class Daemon:
             # A database that could not be reached at the start may since have turned out to be the store.
             if (identified := self._identified(self.config, timeout=0)) is not self.config:
                 self._begin(lambda: self._apply(self._prepare(identified)))
-        if all(time.monotonic() - worker.turned_at < DEAD_AFTER for worker in self.workers):
+        if all(time.monotonic() - worker.status.turned_at < DEAD_AFTER for worker in self.workers):
             self._notifier.send("WATCHDOG=1")
         if self._change:
             self._notifier.needs(30)  # a migration takes as long as the store is large
@@ -176,14 +180,14 @@ class Daemon:
         change = self._prepare(self._identified(self.config))
         self.config = self.maintenance.config = change.config
         self._start(change)
-        for chore in (self.heartbeat, self.maintenance):
-            threading.Thread(target=chore.run, args=(self._stopped,), name=type(chore).__name__, daemon=True).start()
+        start_thread("heartbeat", partial(self.heartbeat.run, self._stopped))
+        start_thread("maintenance", partial(self.maintenance.run, self._stopped))
         gc.freeze()  # collections need not walk the modules and the config again and again
         log.info("started", instance=self.name, rules=len(self.config.select(self._patterns)))
 
     def _identified(self, config: Config, timeout: float = COMPARE_WITHIN) -> Config:
         ends = (end for rule in config.select(self._patterns) for end in (rule.source, rule.target))
-        return with_store_aliases(config, self.databases.store_aliases(outside_urls(config, ends), timeout))
+        return with_store_aliases(config, self.databases.store_aliases(config.outside_urls(ends), timeout))
 
     def _prepare(self, config: Config, check: Callable[[list[Rule]], list[str]] = lambda fresh: []) -> Change:
         """Plans the rules that are new or changed, and starts nothing. Raises ConfigError, also for `check`."""
@@ -196,40 +200,36 @@ class Daemon:
                 faults = registration.refusals(lease.token)
         if faults:
             raise ConfigError(*faults)
-        planner = Planner(config, self.databases, self.name, drain=self.drain is not None)
-        return Change(config, rules, {rule.name: RunningRule(planner.plan(rule)) for rule in fresh}, registration)
+        planner = Planner(config, self.context, drain=self.drain is not None)
+        return Change(config, rules, {rule.name: planner.plan(rule) for rule in fresh}, registration)
 
     def _start(self, change: Change) -> None:
-        started = change.planned
         after_crash: set[str] = set()
         if not self.heartbeat.lease.fault:
             with suppress(BridgeError):
                 after_crash = progress.rules_after_crash(self.databases.store)
-        for worker in (worker for running in started.values() for worker in running.workers):
-            worker.turned_at = time.monotonic()  # it has been waiting for its predecessor, which is no stall
+        started = {name: RunningRule(plans) for name, plans in change.planned.items()}
         self.heartbeat.add(started, change.registration)
         self.heartbeat.beat()  # so that a paused rule never starts, and a crash leaves a trace of what was running
         for name, running in started.items():
             for worker in running.workers:
-                if name in after_crash and running.rule.runs_code and worker.plan.broker and not worker.plan.is_intake:
-                    worker.admission.detour = WINDOW
                 if not self._stopping:  # and a stop that comes later finds it among the heartbeat's rules
-                    worker.thread.start()
+                    worker.start(after_crash=name in after_crash)
 
     def _stop(self, rules: Sequence[RunningRule], hurry: Callable[[], bool] = lambda: False) -> None:
         workers = [worker for running in rules for worker in running.workers]
         deadline = time.monotonic() + self.config.daemon.stop_timeout
         for worker in workers:
-            worker.stop(deadline)
+            worker.send(Stop(deadline))
         for worker in workers:
-            while worker.thread.is_alive() and time.monotonic() < deadline + CLOSE_WITHIN:
-                worker.thread.join(0.1)
+            while worker.is_alive() and time.monotonic() < deadline + CLOSE_WITHIN:
+                worker.join(0.1)
                 self._notifier.send("WATCHDOG=1")
                 if hurry():
                     deadline = time.monotonic()
                     for other in workers:
-                        other.stop(deadline)
-            if worker.thread.is_alive():
+                        other.send(Stop(deadline))
+            if worker.is_alive():
                 log.warning("did not stop in time; its unsettled messages will come again", rule=worker.plan.rule.name)
 
     def _reload(self) -> None:
@@ -266,15 +266,15 @@ class Daemon:
         self.heartbeat.retire(leaving, forget=True)
         for running in leaving:
             if successor := change.planned.get(running.rule.name):
-                successor.gate.succeed(running.gate)
+                successor[0].permit.inherit(running.permit)
         self.config = self.maintenance.config = change.config
         self._start(change)
         self._release_databases()
 
     def _release_databases(self) -> None:
         config = self.config
-        read = outside_urls(config, (running.rule.source for running in self.running))
-        self.databases.release_unused(read, outside_urls(config, config.queues.values()))
+        read = config.outside_urls(running.rule.source for running in self.running)
+        self.databases.release_unused(read, config.outside_urls(config.queues.values()))
 
     def _shut_down(self) -> list[RunningRule]:
         self._notifier.status("stopping", "STOPPING=1")
@@ -288,8 +288,6 @@ class Daemon:
             self.heartbeat.retire(ended, forget=False)
             self.databases.close()
 
-        last = threading.Thread(target=sign_off, daemon=True)
-        last.start()
-        last.join(SIGN_OFF_WITHIN)
+        start_thread("sign-off", sign_off).join(SIGN_OFF_WITHIN)
         log.info("stopped", instance=self.name)
         return ended

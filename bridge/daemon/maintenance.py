@@ -8,7 +8,7 @@ from bridge.common import log
 from bridge.common.display import plural, span
 from bridge.config import Config
 from bridge.config.model import ALERTS, staged
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.registry.orphans import by_queue, orphans
 from bridge.store import alerts, counts, overview, sweeps
 from bridge.store.alerts import Condition

@@ -17,10 +17,15 @@ def signature(rule: Rule) -> bytes:
 
 class RunningRule:
     def __init__(self, plans: list[Plan]) -> None:
-        self.rule, self.gate, self.stats = plans[0].rule, plans[0].gate, plans[0].stats
+        self.rule, self.permit, self.stats = plans[0].rule, plans[0].permit, plans[0].stats
+        self.reads_broker = plans[0].broker is not None
         self.signature = signature(self.rule)
-        self.workers = [Worker(plan) for plan in plans]
-        self.state: WorkerState = state_of(self.workers, None)
+        self.workers = [Worker(plan) for plan in plans]  # the first one reads the rule's queue
+        self.state = self.judge(None)  # the main thread replaces it
+
+    def judge(self, before: WorkerState | None) -> WorkerState:
+        statuses, is_ordered = [worker.status for worker in self.workers], self.rule.settings.mode != "shared"
+        return state_of(statuses, before, is_ordered=is_ordered, is_draining=self.stats.is_draining)
 
     def wake(self) -> None:
         for worker in self.workers:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bridge.contracts import Delivery
+from bridge.engine.events import Event, Fate
 from bridge.message import Message
 
 MAX_COPIES = 50  # of one message that may pass a rule with the same number of hops
@@ -37,8 +38,12 @@ class Cycles:
         self._limits: dict[int, int] = {}  # the hops at which a family was found to multiply
         self._tidy_at = 0.0
 
+    def listen(self, event: Event) -> None:
+        if event.fate is Fate.DELIVERED and event.deliveries[0].fetch.needs_screening:
+            self.count(event.deliveries)
+
     def count(self, passed: Sequence[Delivery]) -> None:
-        for message in [delivery.taken for delivery in passed if delivery.message.hops > 1]:
+        for message in [delivery.taken for delivery in passed if delivery.decoded and delivery.decoded.hops > 1]:
             origin = hash(message.origin)
             sighting = origin + message.hops
             if origin in self._families or sighting in self._sightings:

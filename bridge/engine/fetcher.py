@@ -1,15 +1,15 @@
-"""Takes messages from a worker's sources into its window, in the order in which they should run."""
+"""Reads messages from a worker's sources into its window, in the order in which they should run."""
 
 import time
 from collections.abc import Callable, Sequence
 
-from bridge.contracts import WINDOW_BYTES, Delivery
-from bridge.engine.budget import MemoryBudget
+from bridge.contracts import WINDOW_BYTES, Delivery, Fetch
+from bridge.engine.budget import Allowance
 from bridge.engine.plan import Plan
 from bridge.engine.source import SourceConnection
-from bridge.engine.window import Window
+from bridge.engine.window import Batch, Window
 
-RETRIES_IN_A_ROW = 8  # takes that may give only retries before the store stops going first
+RETRIES_IN_A_ROW = 8  # reads that may give only retries before the store stops going first
 
 
 class Fetcher:
@@ -20,21 +20,19 @@ class Fetcher:
     """
 
     def __init__(
-        self, plan: Plan, window: Window, feeds: Sequence[SourceConnection], wanted: Callable[[], int]
+        self, plan: Plan, window: Window, sources: Sequence[SourceConnection], wanted: Callable[[], int]
     ) -> None:
-        self.plan = plan
-        self.window = window
-        self.feeds = feeds
-        self.share = MemoryBudget(window, plan.rules, plan.rule.settings.consumers)
-        self.broker = next((number for number, feed in enumerate(feeds) if feed.source is plan.broker), None)
-        self.ticket = 0  # the next delivery's
-        self.reach = 0  # in an outage, a prefetch that is larger than the rule's capacity
-        self.stuck = 0  # failed messages that the store refuses; they must not use up the capacity
-        self.detour = 0  # messages still to be run from the store, after a crash that one of them may have caused
-        self.exposed = False  # the window may hold a delivery that is at risk
+        self.plan, self.window, self.sources = plan, window, sources
+        self.allowance = Allowance(plan.budget, window, plan.rules, plan.rule.settings.consumers)
+        self.broker = len(sources) - 1 if plan.broker else None  # its number among the sources
+        self.outage_prefetch = 0  # in an outage, a prefetch that is larger than the rule's capacity
+        self.unstorable = 0  # failed messages that the store refuses; they must not use up the capacity
+        self.to_secure_first = 0  # after a crash, so many of the broker's messages count as at risk
+        self.has_at_risk = False  # the window may hold a delivery that is at risk
         self._wanted = wanted
+        self._sequence = 0
         self._turns = 0
-        self._in_order = RETRIES_IN_A_ROW  # takes for which the sources are still asked in their order
+        self._in_order = RETRIES_IN_A_ROW  # reads for which the sources are still asked in their order
 
     @property
     def store_is_ahead(self) -> bool:
@@ -45,58 +43,76 @@ class Fetcher:
         self._in_order = RETRIES_IN_A_ROW
 
     def capacity(self) -> int:
-        return self.share.of(self._wanted()) + self.stuck
+        return self.allowance.of(self._wanted()) + self.unstorable
 
-    def take(self, count: int) -> bool:
-        """Takes up to `count` messages, and tells whether there were any."""
-        feeds, strict = self.feeds, self.plan.keeps_order
+    def is_stale(self, fetch: Fetch) -> bool:
+        """Have the handles of these messages died with their connection? Their source will deliver them again."""
+        return fetch.connection != self.sources[fetch.source].closings
+
+    def read(self, count: int) -> bool:
+        """Reads up to `count` messages, and tells whether there were any."""
+        sources, strict = self.sources, self.plan.keeps_order
         self._turns = 0 if self._in_order or strict else self._turns + 1
-        asked, took, rows, untried = count > 0 and self.window.size < WINDOW_BYTES, False, False, False
-        for offset in range(len(feeds)):
-            number = (self._turns + offset) % len(feeds)
-            deliveries = self.take_from(number, 0 if untried else count)
-            count, took = count - len(deliveries), took or bool(deliveries)
-            if number < len(feeds) - 1:
-                rows |= bool(deliveries)
-                untried |= any(delivery.message.attempt == 1 for delivery in deliveries)
-                untried |= strict and bool(deliveries or feeds[number].fault)
-        if untried:
+        asked, got_any, got_rows, store_first = count > 0 and self.window.size < WINDOW_BYTES, False, False, False
+        for offset in range(len(sources)):
+            number = (self._turns + offset) % len(sources)
+            deliveries = self.read_from(number, 0 if store_first else count)
+            count, got_any = count - len(deliveries), got_any or bool(deliveries)
+            if number < len(sources) - 1:
+                got_rows |= bool(deliveries)
+                store_first |= any(delivery.message.attempt == 1 for delivery in deliveries)
+                store_first |= strict and bool(deliveries or sources[number].fault)
+        if store_first:
             self.expect_rows()
         elif asked and self._in_order:
-            self._in_order = self._in_order - 1 if rows else 0
-        return took
+            self._in_order = self._in_order - 1 if got_rows else 0
+        return got_any
 
-    def take_from(self, number: int, count: int) -> list[Delivery]:
-        room = WINDOW_BYTES - self.window.size
-        count, prefetch = max(0, count) if room > 0 else 0, max(self.capacity(), self.reach)
-        return self.admit(self.feeds[number].take(count, min(room, WINDOW_BYTES // 2), prefetch), number)
+    def read_from(self, number: int, count: int) -> list[Delivery]:
+        """A source is only checked if the window has no room."""
+        source, room, prefetch = self.sources[number], WINDOW_BYTES - self.window.size, self._prefetch()
+        if count <= 0 or room <= 0:
+            source.check(prefetch)
+            return []
+        return self.admit(source.read(count, min(room, WINDOW_BYTES // 2), prefetch), number)
 
-    def take_at_risk(self) -> bool:
-        """Takes what the broker has prefetched and may discard, whatever room the window has."""
-        if self.broker is None or not (feed := self.feeds[self.broker]).is_open or feed.fault:
-            return False
-        return bool(self.admit(feed.attempt(lambda: feed.source.take_at_risk(WINDOW_BYTES // 2)) or [], self.broker))
+    def check(self) -> None:
+        for source in self.sources:
+            source.check(self._prefetch())
 
-    def admit(self, deliveries: list[Delivery], feed: int) -> list[Delivery]:
+    def _prefetch(self) -> int:
+        return max(self.capacity(), self.outage_prefetch)
+
+    def read_at_risk(self) -> bool:
+        """Reads what the broker has prefetched and may discard, whatever room the window has."""
+        assert self.broker is not None
+        return bool(self.admit(self.sources[self.broker].read_at_risk(WINDOW_BYTES // 2), self.broker))
+
+    def admit(self, deliveries: list[Delivery], number: int) -> list[Delivery]:
+        """Puts what one read of that source gave into the window, as one batch."""
         if not deliveries:
             return deliveries
-        plan, now, hop = self.plan, time.monotonic(), int(not self.plan.is_intake)
-        for ticket, delivery in enumerate(deliveries, self.ticket):
-            delivery.feed, delivery.ticket, delivery.taken_at = feed, ticket, now
-            delivery.message.hops += hop
-        self.ticket += len(deliveries)
+        plan, hops = self.plan, int(not self.plan.is_staging)
+        fetch, at_risk = Fetch(number, self.sources[number].closings, time.monotonic(), hops), False
+        for sequence, delivery in enumerate(deliveries, self._sequence):
+            delivery.fetch, delivery.sequence = fetch, sequence
+            at_risk |= delivery.at_risk
+            if message := delivery.decoded:
+                message.hops += hops
+                if message.hops > 1 or message.expires_at or delivery.error:
+                    fetch.needs_screening = True
+        self._sequence += len(deliveries)
         if plan.rule.settings.dedupe == "id":
             for delivery in deliveries:
                 if (trusted := delivery.message.id) is not None:
                     delivery.identify(f"id {trusted}")
-        if feed == self.broker:
-            if self.detour:
-                self.detour = max(0, self.detour - len(deliveries))
+        if number == self.broker:
+            self.has_at_risk |= at_risk or self.to_secure_first > 0
+            if self.to_secure_first:
+                self.to_secure_first = max(0, self.to_secure_first - len(deliveries))
                 for delivery in deliveries:
                     delivery.at_risk = True
-            self.exposed |= any([delivery.at_risk for delivery in deliveries])  # noqa: C419
-        plan.stats.begin()
-        self.window.enter(deliveries)
-        self.window.waiting.extend(deliveries)
-        self.share.took(self._wanted())  # only now does the window count them
+        plan.stats.begin_drain()
+        self.window.add(Batch(fetch, deliveries))
+        self.allowance.note_read(self._wanted())
         return deliveries

@@ -1,203 +1,170 @@
-"""Backs off from a destination, and tells an outage from one message that only looks like it. No I/O."""
+"""The state machine by which a worker backs off from its destination. No I/O; docs/architecture.md draws it."""
 
-import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from enum import Enum
 
-from bridge.contracts import Delivery, Down, Unavailable, Unconfirmed
+from bridge.common.clock import SYSTEM_CLOCK, Clock
+from bridge.contracts import Delivery
+from bridge.engine.fault import Fault, usual_wait
+from bridge.engine.suspects import MAX_SUSPECTS, Suspects
+from bridge.errors import Down, OutageError, Unavailable, Unconfirmed
 
-MAX_DOUBTS = 20_000
-MAX_QUIET = 3600.0
-MAX_ROUND = 32  # probes in a round, and as many again of messages that were blamed before
+FIRST_ROUND = 3  # probes that must fail too before a refusal counts as an outage
+MAX_ROUND = 32  # probes in a later round, and as many again of messages that were blamed before
+MAX_ASKED_WAIT = 3600.0  # seconds, however long a wait the destination asks for
 
 
-def usual_wait(failures: int) -> float:
-    return float(min(0.25 * 2 ** min(failures - 1, 10), 10))
-
-
-@dataclass
-class Fault:
-    """Something that cannot be used, and when to try it next."""
-
-    reason: str
-    since: float = field(default_factory=time.time)
-    failures: int = 0
-    retry_at: float = 0.0
-
-    def back_off(self, now: float, wait: Callable[[int], float] = usual_wait) -> None:
-        self.failures += 1
-        self.retry_at = now + wait(self.failures)
+class OutageState(Enum):
+    HEALTHY = "messages flow in batches"
+    SUSPECTED = "the first round of probes, in which a refusal may yet prove to be one message's own"
+    BACKING_OFF = "the wait between two rounds"
+    PROBING = "a later round of probes"
 
 
 class Outage:
-    """During an outage, messages go one at a time as probes, in rounds with growing waits between them.
+    """Outside the state HEALTHY, messages go one at a time as probes, in rounds with growing waits between them.
 
-    A round starts with the oldest message and goes on to others, in case that one is the cause. A message is to blame
-    when it fails, another then passes, and it fails again. That proof is needed for every attempt that it spends. But
-    once it has been blamed, its refusals say little of the destination, and so never keep other messages waiting.
+    A round starts with the oldest message and goes on to others, in case that one is the cause. The refusals of a
+    message that was blamed before say little of the destination, so they have a budget of their own in each round.
     """
 
-    def __init__(self, wait: Callable[[int], float] = usual_wait) -> None:
-        self.fault: Fault | None = None
-        self.probe: Delivery | None = None
-        self.scout: Delivery | None = None  # the probe, if it comes from far behind the front
-        self.has_blamed = False  # since a message last proved that the destination works
-        self.quiet_until = 0.0  # as the destination asked
-        self._wait = wait
-        self.recoveries = 0
-        self._doubts: dict[bytes, int] = {}  # the number of recoveries when each first failed
-        self._singly: set[bytes] = set()  # in flight when a connection broke, so they go on one at a time
-        self._twice: set[bytes] = set()  # and then again, which any second outage does to one of them
-        self._tries: dict[bytes, int] = {}  # in this outage
-        self._round: set[bytes] = set()
-        self._culprits: set[bytes] = set()  # tried in this outage, and blamed for an earlier one
-        self._not_before = 0.0  # as the destination asked of one of them
-        self._budget = 0
-        self._culprit_budget = MAX_ROUND
-        self._round_over = False
+    def __init__(self, wait: Callable[[int], float] = usual_wait, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.state = OutageState.HEALTHY
+        self.fault: Fault | None = None  # set in every state but HEALTHY
+        self.suspects = Suspects()
+        self.probe: Delivery | None = None  # while it is in flight
+        self.has_blamed = False  # since a delivered message last ended an outage
+        self.quiet_until = 0.0  # no probe goes before this time, as the destination asked
+        self._wait, self._clock = wait, clock
+        self._probe_is_distant = False
+        self._refusals: Counter[bytes] = Counter()  # in this outage, by the message's key
+        self._round: set[bytes] = set()  # the keys that this round has tried
+        self._blamed_before: set[bytes] = set()  # tried in this outage, and blamed for an earlier one
+        self._next_round_from = 0.0  # as the destination asked in its answer to one of those
+        self._probes_left = 0
+        self._blamed_left = MAX_ROUND
+
+    # What happens
+
+    def start_probe(self, delivery: Delivery, *, is_distant: bool = False) -> None:
+        """A distant probe comes from far behind the front. Its own turn may come hours later, in another outage."""
+        self.probe, self._probe_is_distant = delivery, is_distant
+
+    def cancel_probe(self, deliveries: Sequence[Delivery]) -> None:
+        """These have come back without telling anything about the destination."""
+        if self.probe and self.probe in deliveries:
+            self.probe = None
+
+    def note_answer(self, deliveries: Sequence[Delivery], *, delivered: bool) -> None:
+        """The destination has given these an outcome of their own. If the probe is among them, the outage is over."""
+        self.suspects.remove(deliveries)
+        if self.probe and self.probe in deliveries:
+            self._end(delivered=delivered)
+
+    def blames(self, delivery: Delivery, error: OutageError) -> bool:
+        """Is this error the message's own doing? If not, the caller goes on to `note_failure`."""
+        if isinstance(error, Down):
+            return False
+        # Once a whole round has been refused, a message that was delivered earlier says nothing about the destination.
+        if not self.is_certain and self.suspects.is_proved(delivery, error):
+            self.suspects.remove([delivery])
+            self.cancel_probe([delivery])
+            self.has_blamed = True
+            return True
+        if delivery.was_blamed and isinstance(error, Unavailable):
+            self._blamed_before.add(delivery.key)
+        return False
+
+    def note_failure(self, deliveries: Sequence[Delivery], error: OutageError) -> None:
+        """These messages, if any, have met this error and will wait."""
+        now, is_first = self._clock.monotonic(), self.state is OutageState.HEALTHY
+        if is_first:
+            self.state, self._probes_left, self._blamed_left = OutageState.SUSPECTED, FIRST_ROUND, MAX_ROUND
+        self.fault = (self.fault or Fault("", self._clock.time()))._replace(reason=str(error))
+        if not isinstance(error, Down):
+            self._note_refused(deliveries, error)
+        was_probe = self.probe is not None and self.probe in deliveries
+        self.cancel_probe(deliveries)
+
+        asked_wait = min(max(error.after or 0, error.not_before), MAX_ASKED_WAIT)
+        if isinstance(error, Unavailable) and deliveries and all(d.key in self._blamed_before for d in deliveries):
+            self._next_round_from, self._blamed_left = now + asked_wait, self._blamed_left - 1
+            return
+        is_break = isinstance(error, Unconfirmed)
+        if was_probe and not is_first:  # each broken connection costs a reconnect, so a round allows only two
+            self._probes_left = (min(self._probes_left, 2) if is_break else self._probes_left) - 1
+        if isinstance(error, Down) or self._probes_left <= 0 or (is_first and (asked_wait or is_break)):
+            self._probes_left = 0
+            self._end_round()
+        if asked_wait:
+            self.quiet_until = now + asked_wait
+
+    def _note_refused(self, deliveries: Sequence[Delivery], error: OutageError) -> None:
+        if len(self._refusals) > MAX_SUSPECTS:
+            self._refusals.clear()
+            self._blamed_before.clear()
+        keys = [delivery.key for delivery in deliveries]
+        self._refusals.update(keys)
+        self._round.update(keys)
+        exempt = self.probe if self._probe_is_distant and isinstance(error, Unavailable) else None
+        self.suspects.add([delivery for delivery in deliveries if delivery is not exempt], error)
+
+    def note_no_candidate(self, *, in_flight: bool) -> None:
+        """No message is at hand that this round has not tried."""
+        if self._round or in_flight:
+            self._end_round()
+        else:
+            self._end(delivered=False)
+
+    def begin_round(self) -> None:
+        """Starts the next round, if the wait before it is over."""
+        if self.fault and self.state is OutageState.BACKING_OFF and self._clock.monotonic() >= self.fault.retry_at:
+            self.state = OutageState.PROBING
+            self._probes_left, self._blamed_left = min(4 << self.fault.failures, MAX_ROUND), MAX_ROUND
+            self._round.clear()
+
+    def cut_wait_short(self) -> None:
+        if self.fault:
+            self.fault, self.quiet_until, self._next_round_from = self.fault._replace(retry_at=0), 0, 0
+
+    def _end_round(self) -> None:
+        if self.fault and self.state is not OutageState.BACKING_OFF:
+            fault = self.fault.backed_off(self.fault.reason, self._clock.monotonic(), self._wait)
+            self.fault = fault._replace(retry_at=max(fault.retry_at, self._next_round_from))
+            self.state = OutageState.BACKING_OFF
+
+    def _end(self, *, delivered: bool) -> None:
+        self.state, self.fault, self.probe, self._next_round_from = OutageState.HEALTHY, None, None, 0
+        self.suspects.recoveries += delivered
+        self.has_blamed &= not delivered
+        for keys in (self._refusals, self._blamed_before, self._round):
+            keys.clear()
+
+    # What follows from it
 
     @property
     def is_certain(self) -> bool:
-        """One refusal may yet prove to be the message's own."""
-        return self.fault is not None and self.fault.failures > 0
+        """Has a whole round failed? Only then does status show an outage."""
+        return self.state in (OutageState.BACKING_OFF, OutageState.PROBING)
+
+    def may_probe(self) -> bool:
+        """A round that ran out of messages early still has room for one that arrives during its wait."""
+        return self.probe is None and self._probes_left > 0 and self._clock.monotonic() >= self.quiet_until
+
+    def may_try(self, delivery: Delivery) -> bool:
+        """Could this message be a probe in this round?"""
+        return delivery.key not in self._round and (self._blamed_left > 0 or not delivery.was_blamed)
 
     @property
-    def is_resting(self) -> bool:
-        return self._round_over
-
-    @property
-    def has_suspects(self) -> bool:
-        return bool(self._singly)
-
-    @property
-    def starts_round(self) -> bool:
+    def is_round_new(self) -> bool:
         return not self._round
 
     @property
-    def tried(self) -> int:
+    def refused_messages(self) -> int:
         """How many different messages this outage has refused."""
-        return len(self._tries)
+        return len(self._refusals)
 
-    @property
-    def has_room_for_culprits(self) -> bool:
-        return self._culprit_budget > 0
-
-    def has_tried(self, delivery: Delivery) -> bool:
-        """In this round."""
-        return delivery.key in self._round
-
-    def has_refused(self, delivery: Delivery) -> bool:
-        """In this outage."""
-        return delivery.key in self._tries
-
-    def blames(self, delivery: Delivery, error: Unavailable, *, blamed_before: bool) -> bool:
-        if type(error) is Down:
-            return False
-        alone = not isinstance(error, Unconfirmed) or delivery.key in self._twice
-        # Once a whole round has been refused, the message that passed says nothing about the destination any more.
-        if alone and not self.is_certain and self._is_passed(delivery):
-            self.clear([delivery])
-            self.has_blamed = True
-            return True
-        if blamed_before and not isinstance(error, Unconfirmed):
-            self._culprits.add(delivery.key)
-        return False
-
-    def _is_passed(self, delivery: Delivery) -> bool:
-        """Whether another message has been delivered since this one failed."""
-        return self._doubts.get(delivery.key, self.recoveries) < self.recoveries
-
-    def note(self, deliveries: Sequence[Delivery], error: Unavailable, now: float) -> None:
-        """These, if any, met an outage and will wait."""
-        first = self.fault is None
-        fault = self.fault = self.fault or Fault(str(error))
-        fault.reason = str(error)
-        probed = self.probe in deliveries
-        asked = min(max(error.after or 0, error.not_before), MAX_QUIET)
-        if type(error) is not Down:
-            if max(len(self._doubts), len(self._tries)) > MAX_DOUBTS:
-                self._doubts, self._singly, self._twice, self._tries, self._culprits = {}, set(), set(), {}, set()
-            for delivery in deliveries:
-                # A second break counts against a message only if another has passed since the first.
-                if isinstance(error, Unconfirmed) and delivery.key in self._singly and self._is_passed(delivery):
-                    self._twice.add(delivery.key)
-                elif isinstance(error, Unconfirmed) or delivery is not self.scout:
-                    # A scout's turn may come hours later, and in another outage.
-                    self._doubts[delivery.key] = self.recoveries
-                self._tries[delivery.key] = self._tries.get(delivery.key, 0) + 1
-                self._round.add(delivery.key)
-                if isinstance(error, Unconfirmed):
-                    self._singly.add(delivery.key)
-        if probed:
-            self.probe = None
-        if first:
-            self._budget, self._culprit_budget, self._round_over = 3, MAX_ROUND, False
-        if (
-            not isinstance(error, Down | Unconfirmed)
-            and deliveries
-            and all(d.key in self._culprits for d in deliveries)
-        ):
-            self._not_before = now + asked
-            self._culprit_budget -= 1
-            return
-        if probed and not first:
-            self._budget = min(self._budget, 2) - 1 if isinstance(error, Unconfirmed) else self._budget - 1
-        if type(error) is Down or self._budget <= 0 or (first and (asked or isinstance(error, Unconfirmed))):
-            self._budget = 0
-            self._end_round(now)
-        if asked:
-            self.quiet_until = now + asked
-
-    def found_none(self, now: float, *, in_flight: bool) -> None:
-        """No message is at hand that this round has not tried."""
-        if self._round or in_flight:
-            self._end_round(now)
-        else:
-            self.end(proven=False)
-
-    def try_now(self) -> None:
-        if self.fault:
-            self.fault.retry_at = self.quiet_until = self._not_before = 0
-
-    def _end_round(self, now: float) -> None:
-        if self.fault and not self._round_over:
-            self._round_over = True
-            self.fault.back_off(now, self._wait)
-            self.fault.retry_at = max(self.fault.retry_at, self._not_before)
-
-    def begin_round(self, now: float) -> None:
-        """Starts the next round if it is time."""
-        if self.fault and self._round_over and now >= self.fault.retry_at:
-            self._round_over, self._budget = False, min(4 << self.fault.failures, MAX_ROUND)
-            self._culprit_budget = MAX_ROUND
-            self._round.clear()
-
-    def may_probe(self, now: float) -> bool:
-        """A round that ran out of messages early still has room for one that arrives during its wait."""
-        return self.probe is None and self._budget > 0 and now >= self.quiet_until
-
-    def choose(self, others: Sequence[Delivery]) -> tuple[Delivery | None, bool]:
-        """The one that was tried least, and whether it would be better to look for a message not yet tried."""
-        best = min(others, key=lambda delivery: self._tries.get(delivery.key, 0), default=None)
-        return best, best is None or best.key in self._tries
-
-    def goes_singly(self, delivery: Delivery) -> bool:
-        return delivery.key in self._singly
-
-    def clear(self, deliveries: Sequence[Delivery]) -> None:
-        """These have an outcome of their own, so the destination answers."""
-        if self._doubts:
-            for delivery in deliveries:
-                self._doubts.pop(delivery.key, None)
-                self._singly.discard(delivery.key)
-                self._twice.discard(delivery.key)
-
-    def end(self, *, proven: bool) -> None:
-        """`proven` if a message passed; otherwise there was none to try."""
-        self.recoveries += proven
-        self.has_blamed &= not proven
-        self.fault = self.probe = None
-        self._not_before = 0
-        self._tries.clear()
-        self._culprits.clear()
-        self._round.clear()
+    def refusals_of(self, delivery: Delivery) -> int:
+        """How often this outage has refused the message."""
+        return self._refusals[delivery.key]

@@ -1,26 +1,30 @@
-"""Ends the receipts of parked and staged rows once their source can no longer deliver the messages again."""
+"""Ends the receipts of the store's copies of messages, once their source can no longer deliver those again."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 
-from bridge.contracts import BridgeError, Delivery
+from bridge.contracts import Delivery, Fetch
 from bridge.engine.source import SourceConnection
 from bridge.engine.window import Window
+from bridge.errors import BridgeError
 
 THROUGH_AFTER = 30.0  # seconds; by then a source has noticed if its connection was dead when it acknowledged
 LOOK_EVERY = 1.0
 PIECE = 1000  # receipts in one statement
 MAX_PENDING = 100_000  # acknowledgements; the receipts of older ones are left to expire
 
+_receipt_of, _sequence_of = attrgetter("receipt"), attrgetter("sequence")
+
 
 @dataclass(slots=True)
 class _Acknowledged:
-    feed: SourceConnection
-    number: int  # of the feed
-    ticket: int  # the highest
+    source: SourceConnection
+    fetch: Fetch  # of the latest of the messages
+    sequence: int  # likewise
     since: float
     receipts: bytes  # 16 bytes each
 
@@ -38,12 +42,12 @@ class ReceiptCleanup:
         self._pending: deque[_Acknowledged] = deque(maxlen=MAX_PENDING)
         self._look_at = 0.0
 
-    def acknowledged(self, feed: SourceConnection, deliveries: Sequence[Delivery]) -> None:
-        if receipts := b"".join([delivery.receipt for delivery in deliveries if delivery.receipt]):
-            ticket = max([delivery.ticket for delivery in deliveries])
-            self._pending.append(_Acknowledged(feed, deliveries[0].feed, ticket, time.monotonic(), receipts))
+    def note_acknowledged(self, source: SourceConnection, deliveries: Sequence[Delivery]) -> None:
+        if receipts := b"".join(filter(None, map(_receipt_of, deliveries))):
+            last = max(deliveries, key=_sequence_of)
+            self._pending.append(_Acknowledged(source, last.fetch, last.sequence, time.monotonic(), receipts))
 
-    def look(self) -> None:
+    def end_due(self) -> None:
         """Ends the receipts whose source has stayed connected for long enough since it was told."""
         if not self._pending or (now := time.monotonic()) < self._look_at:
             return
@@ -51,12 +55,12 @@ class ReceiptCleanup:
         for entry in self._pending:
             if not _is_sent(entry, oldest):
                 entry.since = now
-        self.end([entry for entry in self._pending if now - max(entry.since, entry.feed.opened_at) > THROUGH_AFTER])
+        self.end([entry for entry in self._pending if now - max(entry.since, entry.source.opened_at) > THROUGH_AFTER])
 
     def through_at_close(self) -> list[_Acknowledged]:
         """The acknowledgements that closing the sources in good order will see through."""
         oldest = self._window.oldest() if self._pending else {}
-        return [entry for entry in self._pending if _is_sent(entry, oldest) and entry.ticket >= entry.feed.first_ticket]
+        return [e for e in self._pending if _is_sent(e, oldest) and e.fetch.connection == e.source.closings]
 
     def end(self, entries: list[_Acknowledged], within: float = 0.5) -> None:
         """Works for about `within` seconds. What is left over, or meets a store outage, stays pending."""
@@ -80,5 +84,5 @@ class ReceiptCleanup:
 
 def _is_sent(entry: _Acknowledged, oldest: dict[int, int]) -> bool:
     """A source with cumulative acknowledgements holds one back until all before it are settled."""
-    feed = entry.feed
-    return feed.is_open and not feed.fault and entry.ticket < oldest.get(entry.number, entry.ticket + 1)
+    is_first = entry.sequence < oldest.get(entry.fetch.source, entry.sequence + 1)
+    return entry.source.is_open and not entry.source.fault and is_first

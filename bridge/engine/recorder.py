@@ -3,95 +3,107 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import compress
+from itertools import groupby
 from typing import TypeVar
 
-from bridge.common import log
-from bridge.contracts import BridgeError, Delivery, Done, Reject
-from bridge.engine.outage import Fault
-from bridge.engine.plan import Plan
-from bridge.engine.retry_policy import describe
+from bridge.contracts import Delivery
+from bridge.engine.events import Event, Events, Fate
+from bridge.engine.fault import Fault
+from bridge.engine.retry_store import RetryStore
 from bridge.engine.source import SourceConnection
-from bridge.engine.window import Window
+from bridge.engine.window import Failed, Window, batches_of
+from bridge.errors import BridgeError, Reject, describe
 from bridge.store.failures import FailedAttempt
 
-LOGGED_A_MINUTE = 20  # failures of one rule; the store has them all
-
 T = TypeVar("T")
-Failed = list[tuple[Delivery, FailedAttempt]]
 # For each message, whether it got a row; or the error that their content caused; or None in an outage.
 Written = list[bool] | Exception | None
 
 
 class Recorder:
-    def __init__(self, plan: Plan, window: Window) -> None:
-        self.plan = plan
-        self.window = window
+    def __init__(self, store: RetryStore, window: Window, events: Events) -> None:
+        self._store, self._window, self._events = store, window, events
         self._outage: Fault | None = None
         self._refusals: dict[Delivery, Fault] = {}  # of messages that the store takes in no form
-        self._log_minute, self._logged = 0.0, 0
 
     @property
     def fault(self) -> Fault | None:
-        return self._outage or next(iter(list(self._refusals.values())), None)
+        """Why the store does not take failed messages."""
+        return self._outage or next(iter(self._refusals.values()), None)
 
     @property
-    def refused(self) -> int:
+    def unstorable(self) -> int:
         """How many failed messages stay in the window, unacknowledged, because the store refuses them."""
         if self._refusals:
-            failed = {delivery for delivery, _ in self.window.failed}
+            failed = {delivery for delivery, _ in self._window.failed}
             self._refusals = {delivery: fault for delivery, fault in self._refusals.items() if delivery in failed}
         return len(self._refusals)
 
-    def record(self, feed: SourceConnection, failed: Failed) -> None:
+    def record(self, source: SourceConnection, failed: Failed) -> None:
         """Makes retries and dead letters of one source's failures. Those that cannot be written stay in the window."""
-        now, refusals = time.monotonic(), self._refusals
-        resting = {delivery for delivery, fault in refusals.items() if now < fault.retry_at}
-        self.window.failed += [failure for failure in failed if failure[0] in resting]
-        due = [failure for failure in failed if failure[0] not in resting]
-        for part, written in _by_halves(partial(self._write, feed), due):
+        now = time.monotonic()
+        not_due = {delivery for delivery, fault in self._refusals.items() if now < fault.retry_at}
+        self._window.failed += [failure for failure in failed if failure[0] in not_due]
+        due = [failure for failure in failed if failure[0] not in not_due]
+        for part, written in _by_halves(partial(self._write, source), due):
             if isinstance(written, Exception):
-                [(delivery, verdict)] = part
-                part = [(delivery, _plain(verdict, written))]
-                written = self._write(feed, part, plain=True)
-                if not isinstance(written, list):
-                    part = [(delivery, verdict)]
-                if isinstance(written, Exception):
-                    fault = refusals.setdefault(delivery, Fault(""))
-                    fault.reason = f"a failed message cannot be stored, and stays at its source: {describe(written)}"
-                    fault.back_off(now)
-            self._move_on(feed, part, written)
-
-    def _move_on(self, feed: SourceConnection, failed: Failed, written: Written) -> None:
-        deliveries, in_place = [delivery for delivery, _ in failed], feed.source.fail_in_place()
-        if not isinstance(written, list):
-            if feed.is_open:
-                self.window.failed += failed
-            else:
-                self.window.leave(deliveries)
-            return
-        self._count([verdict for _, verdict in compress(failed, written)])
-        if in_place:
-            self.window.leave(deliveries)
-        else:
-            self.window.secure(deliveries)
-            if not all(written):  # their rows are there from an earlier delivery
-                self.plan.stats.add(Done.DUPLICATE.value, written.count(False))
-
-    def adopt(self, deliveries: list[Delivery]) -> list[Delivery]:
-        """Stores them untried, and returns those that are now secured. The others must run from where they are."""
-        adopted = []
-        for part, written in _by_halves(partial(self._in_store, self.plan.parking.adopt), deliveries):
+                part, written = self._write_plainly(source, *part[0], written)
             if isinstance(written, list):
-                adopted += part
+                self._settle(source, part, written)
+            elif source.is_open:
+                self._window.failed += part
+            else:
+                self._window.discard([delivery for delivery, _ in part])
+
+    def _write_plainly(
+        self, source: SourceConnection, delivery: Delivery, failure: FailedAttempt, refusal: Exception
+    ) -> tuple[Failed, Written]:
+        """Tries a message that the store has refused once more, as a dead letter in the simplest form."""
+        error = f"{failure.error}; it could not be stored as it was: {describe(refusal)}"
+        attempts = failure.attempts if failure.attempts in range(2**31) else 1
+        plain = FailedAttempt(failure.rule, error.encode("ascii", "backslashreplace").decode(), attempts=attempts)
+        written = self._write(source, [(delivery, plain)], plain=True)
+        if isinstance(written, Exception):
+            reason = f"a failed message cannot be stored, and stays at its source: {describe(written)}"
+            fault = self._refusals.get(delivery) or Fault("", time.time())
+            self._refusals[delivery] = fault.backed_off(reason, time.monotonic())
+        return [(delivery, plain if isinstance(written, list) else failure)], written
+
+    def _settle(self, source: SourceConnection, failed: Failed, written: list[bool]) -> None:
+        """A message that kept its own row needs no acknowledgement. Any other is now secured by its copy."""
+        in_place = bool(source.stored and source.stored.keeps_failures)
+
+        def fate_of(entry: tuple[tuple[Delivery, FailedAttempt], bool]) -> tuple[Fate | None, object]:
+            (delivery, failure), is_new = entry
+            if is_new:
+                return Fate.DEAD if failure.wait is None else Fate.RETRIED, delivery.fetch
+            return None if in_place else Fate.DUPLICATE, delivery.fetch  # another instance has it; or its row was there
+
+        for (fate, _), run in groupby(zip(failed, written, strict=True), fate_of):
+            run_deliveries, failures = zip(*[failure for failure, _ in run], strict=True)
+            if fate:
+                self._events.publish(Event(fate, run_deliveries, () if fate is Fate.DUPLICATE else failures))
+        deliveries = [delivery for delivery, _ in failed]
+        if in_place:
+            self._window.discard(deliveries)
+        else:
+            self._window.secured += batches_of(deliveries)
+
+    def add_untried(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """Returns those that the store has now. The others must run from where they are."""
+        stored = []
+        for part, written in _by_halves(partial(self._in_store, self._store.add_untried), deliveries):
+            if isinstance(written, list):
+                stored += part
             elif written:  # it would be refused again on every turn
                 part[0].at_risk = False
-        return adopted
+        return stored
 
-    def _write(self, feed: SourceConnection, failed: Failed, *, plain: bool = False) -> Written:
-        if fail := feed.source.fail_in_place():
-            return feed.attempt(lambda: _or_refusal(partial(fail, plain=plain), failed)) if feed.is_open else None
-        return self._in_store(partial(self.plan.parking.park, plain=plain), failed)
+    def _write(self, source: SourceConnection, failed: Failed, *, plain: bool = False) -> Written:
+        if source.stored and source.stored.keeps_failures:
+            write = partial(source.stored.record_failures, plain=plain)
+            return source.attempt(lambda: _or_refusal(write, failed)) if source.is_open else None
+        return self._in_store(partial(self._store.record_failures, plain=plain), failed)
 
     def _in_store(self, write: Callable[[list[T]], list[bool]], items: list[T]) -> Written:
         if self._outage and time.monotonic() < self._outage.retry_at:
@@ -99,25 +111,10 @@ class Recorder:
         try:
             written = _or_refusal(write, items)
         except BridgeError as error:
-            self._outage = self._outage or Fault("")
-            self._outage.reason = str(error)
-            self._outage.back_off(time.monotonic())
+            self._outage = (self._outage or Fault("", time.time())).backed_off(str(error), time.monotonic())
             return None
         self._outage = None
         return written
-
-    def _count(self, verdicts: list[FailedAttempt]) -> None:
-        if (minute := time.monotonic() // 60) != self._log_minute:
-            self._log_minute, self._logged = minute, 0
-        for verdict in verdicts:
-            self.plan.stats.add("dead" if verdict.wait is None else "retried", 1)
-            self._logged += 1
-            if self._logged <= LOGGED_A_MINUTE:
-                context = {"rule": verdict.rule, "attempt": verdict.attempts, "error": verdict.error[:500]}
-                if verdict.wait is None:
-                    log.error("dead letter", **context)
-                else:
-                    log.warning("failed, will retry", **context, seconds=round(verdict.wait, 2))
 
 
 def _or_refusal(write: Callable[[list[T]], list[bool]], items: list[T]) -> list[bool] | Exception:
@@ -140,10 +137,3 @@ def _by_halves(write: Callable[[list[T]], Written], items: list[T]) -> Iterator[
         yield from _by_halves(write, items[len(items) // 2 :])
     else:
         yield items, written
-
-
-def _plain(verdict: FailedAttempt, cause: Exception) -> FailedAttempt:
-    """A dead letter's verdict that any store can hold."""
-    error = f"{verdict.error}; it could not be stored as it was: {describe(cause)}"
-    attempts = verdict.attempts if verdict.attempts in range(2**31) else 1
-    return FailedAttempt(verdict.rule, error.encode("ascii", "backslashreplace").decode(), attempts=attempts)

@@ -1,180 +1,182 @@
-"""Takes each delivery from its outcome to its acknowledgement. Nothing else acknowledges a source."""
+"""Takes each batch from its outcome to its acknowledgement. Nothing else acknowledges a source."""
 
 import time
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from operator import attrgetter
 
-from bridge.contracts import Delivery, Done, Down, GivenBack, Outcome, Unavailable, error_of
+from bridge.contracts import Delivery, Done, NotStarted, Outcome, error_of
 from bridge.engine.cycles import Cycles
 from bridge.engine.destination import DestinationConnection
+from bridge.engine.events import Event, Events, FailureLog, Fate
 from bridge.engine.fetcher import Fetcher
-from bridge.engine.outage import Fault
 from bridge.engine.receipts import ReceiptCleanup
 from bridge.engine.recorder import Recorder
-from bridge.engine.retry_policy import barred, describe, judge
+from bridge.engine.retry_policy import after_failure, without_a_try
 from bridge.engine.source import SourceConnection
-from bridge.store.failures import FailedAttempt
-from bridge.transports.database.deliveries import was_blamed
+from bridge.engine.window import Batch, batches_of, joined
+from bridge.errors import DeliveryError, Down, OutageError
 
 
 class Settlement:
-    def __init__(self, admission: Fetcher, outlet: DestinationConnection) -> None:
-        self.admission = admission
-        self.plan, self.window, self.feeds = admission.plan, admission.window, admission.feeds
-        self.outlet = outlet
-        self.recorder = Recorder(self.plan, self.window)
-        self.handover = ReceiptCleanup(self.window, self.plan.parking.end_receipts)
+    def __init__(self, fetcher: Fetcher, destination: DestinationConnection) -> None:
+        self.fetcher, self.destination = fetcher, destination
+        self.plan, self.window, self.sources = plan, window, _ = fetcher.plan, fetcher.window, fetcher.sources
         self._cycles = Cycles()
-
-    @property
-    def fault(self) -> Fault | None:
-        """Why the store does not take failed messages."""
-        return self.recorder.fault
-
-    def is_stale(self, delivery: Delivery) -> bool:
-        """Its handle died with its connection; the source will deliver it again."""
-        return delivery.ticket < self.feeds[delivery.feed].first_ticket
-
-    def _fresh(self, deliveries: list[Delivery]) -> list[Delivery]:
-        oldest = min([delivery.ticket for delivery in deliveries], default=0)
-        if all(feed.first_ticket <= oldest for feed in self.feeds):
-            return deliveries
-        self.window.leave([delivery for delivery in deliveries if self.is_stale(delivery)])
-        return [delivery for delivery in deliveries if not self.is_stale(delivery)]
+        self.events = Events([*plan.listeners, plan.stats.listen, FailureLog().listen, self._cycles.listen])
+        self.recorder = Recorder(plan.retry_store, window, self.events)
+        self.receipts = ReceiptCleanup(window, plan.retry_store.end_receipts)
+        delivered = Fate.STAGED if plan.is_staging else Fate.DELIVERED
+        self._fates = {Done.DELIVERED: delivered, Done.DUPLICATE: Fate.DUPLICATE, Done.DROPPED: Fate.DROPPED}
 
     def collect(self) -> bool:
         """Takes in the outcomes that have come. True if there were any."""
-        outcomes = self.outlet.outcomes
-        if not outcomes:
-            return False
-        back: list[Delivery] = []
+        outcomes, busy = self.destination.outcomes, self.destination.advance()
+        again: list[Delivery] = []
         while outcomes:
             deliveries, outcome = outcomes.popleft()
-            if landed := self.window.land(deliveries):
-                back += self._record(landed, outcome)
-        if back:
-            self.window.put_back(self._fresh(back))
-        return True
+            if batches := self.window.end_flight(deliveries):
+                again += self._apply(batches, outcome)
+            busy = True
+        if again:
+            self.window.waiting.put_back(joined(self._current(batches_of(again))))
+        return busy
 
-    def _record(self, deliveries: list[Delivery], outcome: Outcome) -> list[Delivery]:
-        """Returns those that must be submitted again."""
-        outage, setback = self.outlet.outage, error_of(outcome)
-        if isinstance(setback, GivenBack):
-            if outage.probe in deliveries:
-                outage.probe = None
-            return deliveries
-        if isinstance(setback, Unavailable):
-            return self._record_outage(deliveries, setback)
-        outage.clear(deliveries)
-        if outage.probe in deliveries:
+    def _apply(self, batches: list[Batch], outcome: Outcome) -> list[Delivery]:
+        """Returns the messages that must be written again."""
+        outage, error = self.destination.outage, error_of(outcome)
+        if isinstance(outcome, NotStarted):
+            outage.cancel_probe(again := joined(batches))
+            return again
+        if isinstance(error, OutageError):
+            return self._apply_outage(joined(batches), error)
+        for batch in batches:
             if outcome is Done.DROPPED:  # it never reached the destination
-                outage.probe = None
-            else:
-                outage.end(proven=setback is None)
-        if setback:
-            self.window.failed += [(d, judge(self.plan.rule, d, setback)) for d in self._fresh(deliveries)]
-            return []
-        assert isinstance(outcome, Done)
-        if outcome is Done.DELIVERED and not self.plan.is_intake:
-            self._cycles.count(deliveries)
-            self.plan.stats.add(outcome.value, len(deliveries), time.monotonic() - deliveries[0].taken_at)
-        else:
-            self.plan.stats.add("staged" if outcome is Done.DELIVERED else outcome.value, len(deliveries))
-        self.window.secure(self._fresh(deliveries))
+                outage.cancel_probe(batch.deliveries)
+            outage.note_answer(batch.deliveries, delivered=error is None)
+        if isinstance(outcome, Done):
+            self._secure(batches, self._fates[outcome])
+        elif error:
+            self._fail(batches, error)
         return []
 
-    def _record_outage(self, deliveries: list[Delivery], error: Unavailable) -> list[Delivery]:
-        outage, back = self.outlet.outage, []
+    def _apply_outage(self, deliveries: list[Delivery], error: OutageError) -> list[Delivery]:
+        blamed: list[Delivery] = []
+        again: list[Delivery] = []
         for delivery in deliveries:
-            if outage.blames(delivery, error, blamed_before=was_blamed(delivery)):
-                self.window.failed += [(d, judge(self.plan.rule, d, error)) for d in self._fresh([delivery])]
-                if outage.probe is delivery:
-                    outage.probe = None
-            else:
-                back.append(delivery)
-        for feed, ran in self.by_feed([] if type(error) is Down else back):
-            if feed.is_open:
-                feed.did(feed.source.acquit, ran)
-        self.outlet.met(back, error, blamed=not back)
-        self.outlet.recall()
-        return back
+            (blamed if self.destination.outage.blames(delivery, error) else again).append(delivery)
+        self._fail(batches_of(blamed), error)
+        if not isinstance(error, Down):
+            for source, ran in self._by_source(batches_of(again)):
+                source.clear_suspicion(joined(ran))
+        self.destination.fail(again, error, blamed=not again)
+        self.destination.recall()
+        return again
 
-    def screen(self, launched: list[Delivery]) -> list[Delivery]:
-        """Those that may go to the destination; the others are unreadable, expired or caught in a cycle."""
-        now, rule, passed = time.time(), self.plan.rule, []
-        for delivery in launched:
-            try:
-                verdict = barred(rule, delivery, now, self._cycles)
-            except Exception as error:
-                verdict = FailedAttempt(rule.name, f"its fields cannot be read: {describe(error)}")
-            if verdict is None:
-                passed.append(delivery)
-            elif verdict.kind == "expired" and rule.source and rule.source.on_expiry == "delete":
-                self.plan.stats.add(Done.DROPPED.value, 1)
-                self.window.secure(self.window.land([delivery]))
+    def _secure(self, batches: list[Batch], fate: Fate) -> None:
+        for batch in batches:
+            self.events.publish(Event(fate, batch.deliveries))
+        self.window.secured += self._current(batches)
+
+    def _fail(self, batches: list[Batch], error: DeliveryError) -> None:
+        rule = self.plan.rule
+        self.window.failed += [(each, after_failure(rule, each, error)) for each in joined(self._current(batches))]
+
+    def _current(self, batches: list[Batch]) -> list[Batch]:
+        """Those whose connection still stands. The others leave the window, since their source delivers them again."""
+        current = []
+        for batch in batches:
+            if self.fetcher.is_stale(batch.fetch):
+                self.window.discard(batch.deliveries)
             else:
-                self.window.land([delivery])
-                self.window.failed.append((delivery, verdict))
+                current.append(batch)
+        return current
+
+    def screen(self, started: list[Batch]) -> list[Delivery]:
+        """Returns the messages that may be written. The others are unreadable, expired or caught in a cycle."""
+        passed: list[Delivery] = []
+        for fetch, deliveries in started:
+            passed += filter(self._passes, deliveries) if fetch.needs_screening else deliveries
         return passed
+
+    def _passes(self, delivery: Delivery) -> bool:
+        rule = self.plan.rule
+        if (failure := without_a_try(rule, delivery, time.time(), self._cycles)) is None:
+            return True
+        batches = self.window.end_flight([delivery])
+        if failure.kind == "expired" and rule.source and rule.source.on_expiry == "delete":
+            self._secure(batches, Fate.DROPPED)
+        else:
+            self.window.failed.append((delivery, failure))
+        return False
 
     def settle(self) -> bool:
         """Commits the failed to the store, then acknowledges all that is secured. True if anything moved."""
         window = self.window
-        before = len(window.failed), len(window.secured)
+        before = len(window), len(window.failed)
         if window.failed:
-            verdicts, window.failed = dict(window.failed), []
-            for feed, deliveries in self.by_feed(verdicts):
-                self.recorder.record(feed, [(delivery, verdicts[delivery]) for delivery in deliveries])
+            failures, window.failed = dict(window.failed), []
+            for source, batches in self._by_source(batches_of(failures)):
+                self.recorder.record(source, [(delivery, failures[delivery]) for delivery in joined(batches)])
         if window.secured:
             secured, window.secured = window.secured, []
-            for feed, deliveries in self.by_feed(secured):
-                if acknowledged := feed.ack(deliveries):
-                    self.handover.acknowledged(feed, deliveries)
-                if acknowledged or not feed.is_open:
-                    window.leave(deliveries)
+            for source, batches in self._by_source(secured):
+                deliveries = joined(batches)
+                if is_acknowledged := source.ack(deliveries):
+                    self.receipts.note_acknowledged(source, deliveries)
+                if is_acknowledged or not source.is_open:
+                    window.discard(deliveries)
                 else:
-                    window.secure(deliveries)
-        return before != (len(window.failed), len(window.secured))
+                    window.secured += batches
+        return before != (len(window), len(window.failed))
 
-    def rescue(self) -> bool:
+    def secure_at_risk(self) -> bool:
         """Moves the broker's waiting messages to the store if one of them is at risk. True if it moved any."""
-        admission, window = self.admission, self.window
-        if not admission.exposed or (self.plan.is_intake and window.in_flight):  # what is in flight must stay ahead
+        fetcher, window = self.fetcher, self.window
+        if not fetcher.has_at_risk or (self.plan.is_staging and window.in_flight):  # what is in flight must stay ahead
             return False
-        moved = any(delivery.at_risk for delivery in window.waiting) and self.adopt_waiting()
-        admission.exposed = any(delivery.at_risk for delivery in (*window.waiting, *window.in_flight))
+        moved = any(delivery.at_risk for delivery in window.waiting) and self.store_waiting()
+        fetcher.has_at_risk = any(delivery.at_risk for delivery in (*window.waiting, *window.in_flight))
         return moved
 
-    def adopt_waiting(self) -> bool:
+    def store_waiting(self) -> bool:
         """Secures in the store, untried and in order, all that waits from the broker. True if there was any."""
         window = self.window
-        waiting = [delivery for delivery in window.waiting if delivery.feed == self.admission.broker]
+        waiting = joined(batch for batch in window.waiting.batches if batch.fetch.source == self.fetcher.broker)
         if unreadable := [delivery for delivery in waiting if delivery.error]:
-            window.withdraw(unreadable)
-            window.in_flight.update(unreadable)
-            self.screen(unreadable)
-        if adopted := self.recorder.adopt([delivery for delivery in waiting if not delivery.error]):
-            window.withdraw(adopted)
-            window.secure(adopted)
-            self.admission.expect_rows()
-        return bool(adopted or unreadable)
+            self.screen(window.start_these(unreadable))
+        if stored := self.recorder.add_untried([delivery for delivery in waiting if not delivery.error]):
+            window.waiting.remove(stored)
+            window.secured += batches_of(stored)
+            self.fetcher.expect_rows()
+        return bool(stored or unreadable)
 
     def release_waiting(self) -> None:
         """Hands back what has not started, except rows that the broker's messages in hand would then overtake."""
-        waiting, broker, strict = self.window.waiting, self.admission.broker, self.plan.keeps_order
-        last = next((delivery.ticket for delivery in reversed(waiting) if delivery.feed == broker), -1)
-        self.release(
-            [d for d in waiting if d.feed == broker or d.ticket > last or (d.message.attempt > 1 and not strict)]
-        )
+        batches, broker, strict = list(self.window.waiting.batches), self.fetcher.broker, self.plan.keeps_order
+        last = max((at for at, batch in enumerate(batches) if batch.fetch.source == broker), default=-1)
+        released: list[Delivery] = []
+        for at, (fetch, deliveries) in enumerate(batches):
+            if fetch.source == broker or at > last:
+                released += deliveries
+            elif not strict:  # a retry has lost its place already
+                released += [delivery for delivery in deliveries if delivery.message.attempt > 1]
+        self.release(released)
 
     def release(self, waiting: Sequence[Delivery]) -> None:
         """Hands these back to the sources that can take them without harm."""
-        for feed, deliveries in self.by_feed(waiting):
-            if feed.source.release(deliveries):
-                self.window.leave(deliveries)
-                self.window.withdraw(deliveries)
+        for source, batches in self._by_source(batches_of(waiting)):
+            if source.release(deliveries := joined(batches)):
+                self.window.discard(deliveries)
+                self.window.waiting.remove(deliveries)
 
-    def by_feed(self, deliveries: Iterable[Delivery]) -> list[tuple[SourceConnection, list[Delivery]]]:
-        number = attrgetter("feed")
-        return [(self.feeds[at], list(group)) for at, group in groupby(sorted(deliveries, key=number), number)]
+    def renew(self) -> None:
+        """Renews the deadlines of the messages in hand, at each source where that is due."""
+        now = time.monotonic()
+        for number, source in enumerate(self.sources):
+            if now >= source.renew_at:
+                source.renew(d for d in self.window if d.fetch.source == number and not self.fetcher.is_stale(d.fetch))
+
+    def _by_source(self, batches: Iterable[Batch]) -> list[tuple[SourceConnection, list[Batch]]]:
+        grouped: dict[int, list[Batch]] = {}
+        for batch in batches:
+            grouped.setdefault(batch.fetch.source, []).append(batch)
+        return [(self.sources[number], grouped[number]) for number in sorted(grouped)]

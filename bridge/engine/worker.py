@@ -2,66 +2,85 @@
 
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 
 from bridge.common import log
-from bridge.contracts import WINDOW, Delivery, Down, Unconfirmed
+from bridge.common.supervisor import start_thread
+from bridge.contracts import WINDOW
 from bridge.engine.destination import DestinationConnection
 from bridge.engine.fetcher import Fetcher
-from bridge.engine.outage import Outage
+from bridge.engine.outage import Outage, OutageState
+from bridge.engine.permit import Blocked
 from bridge.engine.plan import Plan
 from bridge.engine.prober import Prober
-from bridge.engine.retry_policy import describe
 from bridge.engine.settlement import Settlement
 from bridge.engine.source import SourceConnection
+from bridge.engine.status import AskDrained, Command, Stop, WorkerStatus
 from bridge.engine.window import Window
+from bridge.errors import Down, describe
 
 BATCH = WINDOW // 4  # so that one batch is read while others are being confirmed
-GATHER = 0.05
-SURVEY_EVERY = 5.0
+GATHER = 0.05  # the longest that outcomes wait for others, with which they share a commit and an acknowledgement
+MEASURE_EVERY = 5.0  # seconds between questions for an idle source's backlog
 TIDY_WITHIN = 2.0  # seconds before a close for messages at risk, and as many after it for receipts
 
 
 class Worker:
+    """Other threads read `plan` and `status`, and call the five public methods. All else is the worker's thread's."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.status = WorkerStatus(time.monotonic(), time.monotonic())
+        self._commands: deque[Command] = deque()
         self._woken = threading.Event()
-        self.window = Window()
-        self.feeds = [SourceConnection(source, self.wake, self._forget) for source in plan.sources]
-        self.outlet = DestinationConnection(plan.destination, Outage(plan.outage_wait), self.wake)
-        self.admission = Fetcher(plan, self.window, self.feeds, self._wanted)
-        self.settlement = Settlement(self.admission, self.outlet)
-        self.prober = Prober(self.admission, self.settlement, self.outlet.outage)
-        self.thread = threading.Thread(target=self._run, name=f"rule {plan.rule.name}", daemon=True)
-        self.closed: tuple[str, str] | None = None  # the state and reason that the gate gives
-        self.turned_at = self.moved_at = time.monotonic()
-        self.asked_at = self.drained_at = 0.0  # `run --drain` asks whether anything is left, and this answers
-        self.done_at_survey = 0  # the rule's count when its sources last told their backlogs
+        self._thread: threading.Thread | None = None
+        self._window = Window()
+        self._outage = Outage(plan.outage_wait)
+        self._sources = [SourceConnection(source, self.wake, self._forget_stale) for source in plan.sources]
+        self._destination = DestinationConnection(plan, self._outage, self.wake)
+        self._fetcher = Fetcher(plan, self._window, self._sources, self._wanted)
+        self._settlement = Settlement(self._fetcher, self._destination)
+        self._prober = Prober(self._fetcher, self._settlement, self._outage)
+        self._blocked: Blocked | None = None
         self._stop_at: float | None = None
-        self._survey_at = self._probe_at = self._gather_until = 0.0
-        self._subscribed = not (plan.timer or (plan.rule.source and plan.rule.source.needs_subscribing()))
+        self._asked_at = self._drained_at = 0.0  # `run --drain` asks whether anything is left
+        self._measure_at = self._probe_at = self._gather_until = 0.0
+        self._done_at_backlog = 0
+        self._must_subscribe = bool(plan.schedule or (plan.rule.source and plan.rule.source.needs_subscribing()))
+
+    def start(self, *, after_crash: bool = False) -> None:
+        """After a crash the broker's first messages run from the store, which can count the crashes of each."""
+        if after_crash and self.plan.rule.runs_code and not self.plan.is_staging:
+            self._fetcher.to_secure_first = WINDOW
+        self._publish_status(moved=True)
+        self._thread = start_thread(f"rule {self.plan.rule.name}", self._run)
+
+    def send(self, command: Command) -> None:
+        self._commands.append(command)
+        self.wake()
 
     def wake(self) -> None:
         if not self._woken.is_set():
             self._woken.set()
 
-    def stop(self, deadline: float) -> None:
-        self._stop_at = deadline
-        self.wake()
+    def is_alive(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def join(self, timeout: float) -> None:
+        if self._thread:
+            self._thread.join(timeout)
 
     def _run(self) -> None:
         """Nothing but a stop ends this loop, not even a plugin that raises SystemExit."""
-        while self._stop_at is None:
-            self._woken.clear()
+        while self._take_commands() is None:
             try:
                 rest = 0.0 if self._turn() else self._rest()
             except BaseException as error:
                 self._start_over(error)
                 rest = min(1.0, self.plan.rule.settings.loop_delay)
-            self.turned_at = time.monotonic()
-            if not rest:
-                self.moved_at = self.turned_at
-            elif self._stop_at is None:
+            self._publish_status(moved=not rest)
+            if rest:
                 self._woken.wait(rest)
         try:
             self._finish()
@@ -69,241 +88,276 @@ class Worker:
             log.exception("internal error", rule=self.plan.rule.name)
         finally:
             self._close()
-            self.plan.stats.end("stopped" if self.window else "")
+            self.plan.stats.end_drain("stopped" if self._window else None)
 
     def _turn(self) -> bool:
         """Outcomes in, acknowledgements out, then more messages from the sources to the destination."""
-        settlement = self.settlement
+        settlement, fetcher, window = self._settlement, self._fetcher, self._window
         busy = settlement.collect()
-        self.prober.follow()
-        busy |= self._rescue()
-        if self._is_early():
+        self._prober.follow()
+        settlement.renew()
+        busy |= self._secure_at_risk()
+        if self._lets_outcomes_gather():
             return busy
         busy |= settlement.settle()
-        if not self._may_work() or not self.outlet.ready(in_flight=bool(self.window.in_flight)):
+        if not self._may_work() or not self._destination.ready(in_flight=bool(window.in_flight)):
             self._hold()
-        elif self.outlet.outage.fault:
+        elif self._outage.state is not OutageState.HEALTHY:
             busy |= self._probe()
         else:
-            self.admission.stuck = settlement.recorder.refused
-            busy |= self.admission.take(min(BATCH, self.admission.capacity() - len(self.window)))
-            settlement.rescue()
-            busy |= self._submit()
-            if not busy and not self.window:
+            fetcher.unstorable = settlement.recorder.unstorable
+            busy |= fetcher.read(min(BATCH, fetcher.capacity() - len(window)))
+            settlement.secure_at_risk()
+            busy |= self._write()
+            if not busy and not window:
                 self._idle()
-        settlement.handover.look()
-        self._survey()
+        self._tidy()
         return busy
 
-    def _rescue(self) -> bool:
-        """Secures the messages that the broker may discard at their next return. True if there were any."""
-        plan = self.plan
-        if plan.broker is None or (plan.exclusive and not plan.gate.holds()):
-            return False
-        if self.admission.exposed:  # take no more until those are safe
-            return self.settlement.rescue()
-        took = self.admission.take_at_risk()
-        return self.settlement.rescue() or took
+    def _write(self) -> bool:
+        window, suspects = self._window, self._outage.suspects
+        count = 0 if self._awaits_store() else len(window.waiting)
+        if count and not self.plan.is_staging:  # the search in an outage can leave far more in hand than is needed
+            count = max(0, min(count, self._fetcher.capacity() - len(window.in_flight)))
+        if count and suspects.has_unconfirmed:
+            # What was in flight when a connection broke goes again singly, in case it is the cause.
+            single = next((at for at, delivery in enumerate(window.waiting) if suspects.goes_singly(delivery)), count)
+            count = min(single, count) or int(not window.in_flight)
+            if any(map(suspects.goes_singly, window.in_flight)):
+                count = 0
+        if self.plan.rate_limiter:
+            count = self.plan.rate_limiter.allow(count, time.monotonic())
+        if count and (deliveries := self._settlement.screen(window.start(count))):
+            self.plan.writer.write(deliveries)
+        return count > 0
 
-    def _awaits_rescue(self) -> bool:
-        """An ordered intake never stages a message at risk directly, since rescued ones may be ahead of it."""
-        if not (self.plan.keeps_order and self.admission.exposed):
+    def _probe(self) -> bool:
+        """In an outage: tries one message, and prefers one that has not failed yet."""
+        window, outage, limiter, now = self._window, self._outage, self.plan.rate_limiter, time.monotonic()
+        if outage.state is OutageState.BACKING_OFF and now < self._probe_at:
+            self._hold()
             return False
-        if fault := self.settlement.fault:
-            self.outlet.met([], Down(fault.reason))
+        if limiter and now < limiter.next_at:
+            return False
+        probe = self._prober.choose()
+        if self._settlement.secure_at_risk():
+            return True
+        if self._awaits_store():
+            return False
+        if probe is None or probe not in window.waiting:
+            outage.note_no_candidate(in_flight=bool(window.in_flight))
+            self._probe_at = now + self.plan.rule.settings.loop_delay
+            self._settlement.release_waiting()
+            return outage.state is OutageState.HEALTHY
+        if limiter:
+            limiter.allow(1, now)
+        if self._settlement.screen(window.start_these([probe])):
+            outage.start_probe(probe, is_distant=self._prober.chose_distant)
+            self.plan.writer.write([probe])
         return True
 
-    def _is_early(self) -> bool:
-        """While the destination has plenty to go on with, outcomes gather for a moment and share their round trips."""
-        now, consumers = time.monotonic(), self.plan.rule.settings.consumers
-        if now < self._gather_until and len(self.window.in_flight) > consumers + self.admission.capacity() * 3 // 4:
+    def _secure_at_risk(self) -> bool:
+        """Secures the messages that the broker may discard at their next return. True if there were any."""
+        plan = self.plan
+        if plan.broker is None or (plan.exclusive and not plan.permit.is_holder()):
+            return False
+        read = not self._fetcher.has_at_risk and self._fetcher.read_at_risk()  # no more until those in hand are safe
+        return self._settlement.secure_at_risk() or read
+
+    def _awaits_store(self) -> bool:
+        """To keep order, a message at risk is staged only by way of the store, where earlier ones may be waiting."""
+        if not (self.plan.keeps_order and self._fetcher.has_at_risk):
+            return False
+        if fault := self._settlement.recorder.fault:
+            self._destination.fail([], Down(fault.reason))
+        return True
+
+    def _lets_outcomes_gather(self) -> bool:
+        """While the destination has plenty to go on with, outcomes wait for a moment and share their round trips."""
+        now, plenty = time.monotonic(), self.plan.rule.settings.consumers + self._fetcher.capacity() * 3 // 4
+        if now < self._gather_until and len(self._window.in_flight) > plenty:
             return True
         self._gather_until = now + GATHER
         return False
 
-    def _submit(self) -> bool:
-        window, outage = self.window, self.outlet.outage
-        count = 0 if self._awaits_rescue() else len(window.waiting)
-        if count and not self.plan.is_intake:  # the search in an outage can leave far more in hand than is needed
-            count = max(0, min(count, self.admission.capacity() - len(window.in_flight)))
-        if count and outage.has_suspects:
-            # What was in flight when a connection broke goes again singly, in case it is the cause.
-            single = next((at for at, delivery in enumerate(window.waiting) if outage.goes_singly(delivery)), count)
-            count = min(single, count) or int(not window.in_flight)
-            if any(map(outage.goes_singly, window.in_flight)):
-                count = 0
-        if self.plan.throttle:
-            count = self.plan.throttle.allow(count, time.monotonic())
-        if count:
-            self.moved_at = time.monotonic()  # or, until this turn ends, the idle time before it counts as a stall
-        if count and (batch := self.settlement.screen(window.launch(count))):
-            self._hand_over(batch)
-        return count > 0
-
-    def _hand_over(self, batch: list[Delivery]) -> None:
-        try:
-            self.plan.destination.submit(batch)
-        except Exception as error:  # one of them may be the cause, which is found as after a broken connection
-            log.exception("internal error", rule=self.plan.rule.name)
-            self.outlet.outcomes.append((batch, Unconfirmed(f"internal error: {describe(error)}")))
-
-    def _probe(self) -> bool:
-        """In an outage: try one message, and prefer one that has not failed yet."""
-        window, outage, now = self.window, self.outlet.outage, time.monotonic()
-        if outage.is_resting and now < self._probe_at:
-            self._hold()
-            return False
-        if self.plan.throttle and now < self.plan.throttle.next_at:
-            return False
-        probe = self.prober.choose()
-        if self.settlement.rescue():
-            return True
-        if self._awaits_rescue():
-            return False
-        if probe is None or probe not in window.waiting:
-            outage.found_none(now, in_flight=bool(window.in_flight))
-            self._probe_at = now + self.plan.rule.settings.loop_delay
-            self.settlement.release_waiting()
-            return outage.fault is None
-        if self.plan.throttle:
-            self.plan.throttle.allow(1, now)
-        if self.settlement.screen(window.launch_one(probe)):
-            outage.probe = probe
-            self._hand_over([probe])
-        return True
-
     def _wanted(self) -> int:
-        throttle = self.plan.throttle
-        if not throttle:
-            return self.outlet.window
-        return min(self.outlet.window, self.plan.rule.settings.consumers + throttle.window())
+        """How many messages are worth having in hand."""
+        limiter, window = self.plan.rate_limiter, self._destination.window
+        return min(window, self.plan.rule.settings.consumers + limiter.window()) if limiter else window
 
     def _may_work(self) -> bool:
-        plan, was = self.plan, self.closed
-        self.closed = plan.gate.closed(plan.exclusive)
-        if self.closed is None and was:
-            self.outlet.outage.try_now()  # pause and resume is how an operator cuts a long wait short
-        return self.closed is None and (plan.timer is None or plan.timer.is_open())
+        plan, was = self.plan, self._blocked
+        self._blocked = plan.permit.blocked(plan.exclusive)
+        if self._blocked != was:
+            self._publish_status(moved=False)  # now, since the rest of this turn may wait for a server
+            if self._blocked is None:
+                self._outage.cut_wait_short()  # pause and resume is how an operator asks for a try at once
+        return self._blocked is None and (plan.schedule is None or plan.schedule.is_open())
 
     def _hold(self) -> None:
-        """Start nothing. Broker sources stay connected: each reconnect can use up a delivery limit."""
-        if self.closed:
-            self.outlet.recall()
-        if self.outlet.outage.probe is None:
-            self.settlement.release_waiting()
-        if self.closed and self.closed[0] != "paused":  # another instance may hold the rule now
-            self._close_feeds()
-        elif not self._subscribed and (not self.plan.exclusive or self.plan.gate.holds()):
+        """Starts nothing. The broker stays connected, since each reconnect can use up a delivery limit."""
+        plan, blocked = self.plan, self._blocked
+        if blocked:
+            self._destination.recall()
+        if self._outage.probe is None:
+            self._settlement.release_waiting()
+        if blocked and blocked.state != "paused":  # another instance may hold the rule now
+            self._close_sources()
+        elif self._must_subscribe and (not plan.exclusive or plan.permit.is_holder()):
             self._subscribe()
-        self.admission.take(0)
-        if not (self.window.in_flight or self.plan.is_intake):  # the drain is that of the worker behind an intake
-            self.plan.stats.end("outage" if self.outlet.outage.is_certain else self.closed and self.closed[0])
+        self._fetcher.check()
+        if self._window.in_flight or plan.is_staging:  # a drain's report is that of the worker which delivers
+            return
+        if cause := "outage" if self._outage.is_certain else blocked and blocked.state:
+            plan.stats.end_drain(cause)
+        else:
+            plan.stats.end_drain_if_quiet()
 
     def _subscribe(self) -> None:
         """A subscription keeps messages only from its first connection, so a rule that cannot work yet makes that."""
-        feed = next((feed for feed in self.feeds if feed.source is self.plan.broker), None)
-        if feed is None or feed.opened_at:
-            self._subscribed = True
-        else:
-            self._subscribed = feed.subscribe()
-            feed.close()
+        broker = self._sources[-1]
+        self._must_subscribe = bool(self.plan.broker and not broker.opened_at)
+        if self._must_subscribe:
+            self._must_subscribe = not broker.connect()
+            broker.close()
 
     def _idle(self) -> None:
         plan, now = self.plan, time.monotonic()
-        asked = self.asked_at > self.drained_at
-        if (asked or plan.timer) and (not self.outlet.window or all(feed.drained() for feed in self.feeds)):
-            self.drained_at = now
-            if plan.timer:
-                plan.timer.drained()
-                plan.stats.end("")
-                self._subscribed = True
+        is_asked = self._asked_at > self._drained_at or plan.schedule
+        if is_asked and (self._destination.is_full or all(source.drained() for source in self._sources)):
+            self._drained_at = now
+            if plan.schedule:
+                plan.schedule.drained()
+                plan.stats.end_drain()
+                self._must_subscribe = False
                 self._stop_receiving()
-                self._leave()
-        plan.stats.end()
+                self._leave_sources()
+        plan.stats.end_drain_if_quiet()
 
-    def _survey(self) -> None:
-        if (now := time.monotonic()) > self._survey_at:
-            self._survey_at = now + (1 if self.plan.stats.started else SURVEY_EVERY)
-            for feed in self.feeds:
-                feed.survey()
-            self.done_at_survey = self.plan.stats.done
+    def _tidy(self) -> None:
+        """Does what is due now and then: ends receipts, frees memory for other rules, and measures the backlog."""
+        self._settlement.receipts.end_due()
+        if not self._window:
+            self._fetcher.allowance.note_empty()
+        if (now := time.monotonic()) > self._measure_at:
+            self._measure_at = now + (1 if self.plan.stats.is_draining else MEASURE_EVERY)
+            for source in self._sources:
+                source.measure()
+            self._done_at_backlog = self.plan.stats.done
 
     def _rest(self) -> float:
         """Seconds to wait for an event."""
-        plan, now = self.plan, time.monotonic()
-        faults = [self.outlet.outage.fault, self.settlement.fault, *(feed.fault for feed in self.feeds)]
-        times = [fault.retry_at - now for fault in faults if fault] + [self.outlet.outage.quiet_until - now]
-        if plan.throttle:
-            has_room = len(self.window.in_flight) < self.admission.capacity()
-            is_next = self.window.waiting and has_room and not (self.closed or self.outlet.outage.fault)
-            times.append(max(0.001 if is_next else 0, plan.throttle.next_at - now))
-        if plan.timer:
-            times.append(0.1 if plan.timer.is_open() else plan.timer.due - time.time())
-        if self.asked_at > self.drained_at or self.window.secured or self.window.failed:
+        plan, window, now = self.plan, self._window, time.monotonic()
+        faults = [self._outage.fault, self._settlement.recorder.fault, *(source.fault for source in self._sources)]
+        times = [fault.retry_at - now for fault in faults if fault] + [self._outage.quiet_until - now]
+        times += [max(0.001, source.renew_at - now) for source in self._sources if not source.fault]
+        if plan.rate_limiter:
+            has_room = len(window.in_flight) < self._fetcher.capacity()
+            is_next = window.waiting and has_room and not (self._blocked or self._outage.fault)
+            times.append(max(0.001 if is_next else 0, plan.rate_limiter.next_at - now))
+        if plan.schedule:
+            times.append(0.1 if plan.schedule.is_open() else plan.schedule.due - time.time())
+        if self._asked_at > self._drained_at or window.secured or window.failed:
             times.append(GATHER)
         return min([1.0, plan.rule.settings.loop_delay, *(seconds for seconds in times if seconds > 0)])
 
+    def _take_commands(self) -> float | None:
+        """Returns the deadline of a stop, once there is one. Whatever wakes the worker from here on is not lost."""
+        self._woken.clear()
+        while self._commands:
+            match self._commands.popleft():
+                case Stop(deadline):
+                    self._stop_at = deadline
+                case AskDrained(at):
+                    self._asked_at = at
+        return self._stop_at
+
+    def _publish_status(self, *, moved: bool) -> None:
+        plan, window, sources, now = self.plan, self._window, self._sources, time.monotonic()
+        # A rule that reads a broker does not need the store until a message fails.
+        needed, spare = (sources[-1:], sources[:-1]) if plan.broker else (sources, [])
+        faults = [
+            self._outage.fault if self._outage.is_certain else None,
+            self._settlement.recorder.fault if window.failed else None,
+            *(source.fault for source in needed),
+        ]
+        self.status = WorkerStatus(
+            turned_at=now,
+            moved_at=now if moved else self.status.moved_at,
+            drained_at=self._drained_at,
+            in_hand=len(window),
+            in_flight=len(window.in_flight),
+            stall_timeout=plan.writer.limits.stall_timeout,
+            blocked=self._blocked,
+            fault=next(filter(None, faults), None),
+            store_fault=next((source.fault for source in spare if source.fault), None),
+            is_probing=self._outage.probe is not None,
+            is_full=self._destination.is_open and self._destination.is_full,
+            next_run_at=plan.schedule.due if plan.schedule and not plan.schedule.is_open() else None,
+            held=tuple(sources[-1].held),
+            backlog=sources[-1].backlog,
+            done_at_backlog=self._done_at_backlog,
+        )
+
     def _finish(self) -> None:
         """Sees the window through, so that a source with cumulative acknowledgements is left without gaps."""
+        plan, window, settlement = self.plan, self._window, self._settlement
         self._stop_receiving()
         while True:
-            self._woken.clear()
-            self.settlement.collect()
-            self._rescue()
-            self.settlement.settle()
-            is_surplus = len(self.window.waiting) > self.admission.capacity() and not self.plan.is_intake
-            if self.outlet.outage.fault or self.plan.gate.closed(self.plan.exclusive) or self.plan.throttle:
-                self.outlet.recall()
-                self.settlement.collect()
-            elif not is_surplus:
-                self._submit()
-            unstored = len(self.window.failed) - self.settlement.recorder.refused
-            unsettled = self.window.in_flight or self.window.secured or unstored
-            if not unsettled or time.monotonic() > (self._stop_at or 0):  # a second Ctrl-C brings that forward
+            deadline = self._take_commands() or 0
+            settlement.collect()
+            settlement.renew()
+            self._secure_at_risk()
+            settlement.settle()
+            if self._outage.fault or plan.permit.blocked(plan.exclusive) or plan.rate_limiter:
+                self._destination.recall()
+                settlement.collect()
+            elif len(window.waiting) <= self._fetcher.capacity() or plan.is_staging:  # an outage can leave far more
+                self._write()
+            unsettled = window.in_flight or window.secured or len(window.failed) > settlement.recorder.unstorable
+            if not unsettled or time.monotonic() > deadline:
                 break
             self._woken.wait(0.1)
         # The destination goes first: no task may still be running once its message is another instance's.
-        self.outlet.close()
-        self._leave()
+        self._destination.close()
+        self._leave_sources()
 
     def _stop_receiving(self) -> None:
-        for feed in self.feeds:
-            if feed.is_open:
-                feed.did(feed.source.stop_receiving)
+        for source in self._sources:
+            source.stop_receiving()
 
-    def _leave(self) -> None:
+    def _leave_sources(self) -> None:
         """Closes the sources in good order, with nothing at risk left in their prefetch."""
-        deadline, handover = time.monotonic() + TIDY_WITHIN, self.settlement.handover
-        while self._rescue() and time.monotonic() < deadline:
-            self.settlement.settle()
-        self.settlement.settle()
-        through = handover.through_at_close()
-        self._close_feeds()
-        handover.end(through, TIDY_WITHIN)
+        deadline, receipts = time.monotonic() + TIDY_WITHIN, self._settlement.receipts
+        while self._secure_at_risk() and time.monotonic() < deadline:
+            self._settlement.settle()
+        self._settlement.settle()
+        through = receipts.through_at_close()
+        self._close_sources()
+        receipts.end(through, TIDY_WITHIN)
 
-    def _forget(self, feed: SourceConnection) -> None:
-        """The feed has closed, and its handles are worthless."""
-        feed.first_ticket = self.admission.ticket
-        self.window.forget(self.settlement.is_stale)
-        if any(map(self.settlement.is_stale, self.window.in_flight)):
-            self.outlet.recall()
+    def _forget_stale(self) -> None:
+        """A source has closed, and its handles are worthless."""
+        self._window.forget(self._fetcher.is_stale)
+        if any(self._fetcher.is_stale(delivery.fetch) for delivery in self._window.in_flight):
+            self._destination.recall()
 
-    def _close_feeds(self) -> None:
-        for feed in self.feeds:
-            feed.close()
+    def _close_sources(self) -> None:
+        for source in self._sources:
+            source.close()
 
     def _close(self) -> None:
-        self.admission.share.close()
-        for close in (self.outlet.close, *(feed.close for feed in self.feeds)):
+        self._fetcher.allowance.note_empty()
+        for close in (self._destination.close, *(source.close for source in self._sources)):
             with suppress(BaseException):
                 close()
 
     def _start_over(self, error: BaseException) -> None:
-        """A fault in our code or a plugin's. Nothing more is acknowledged, so the sources still have it all."""
+        """After a fault in our code or a plugin's. Nothing more is acknowledged, so the sources still have it all."""
         with suppress(Exception):
             log.exception("internal error", rule=self.plan.rule.name)
         self._close()
-        self.window.clear()
-        self.outlet.outcomes.clear()
-        self.outlet.outage.probe = None
-        self.outlet.met([], Down(f"internal error: {describe(error)}"))
+        self._window.clear()
+        self._destination.outcomes.clear()
+        self._outage.probe = None
+        self._destination.fail([], Down(f"internal error: {describe(error)}"))

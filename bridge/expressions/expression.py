@@ -7,7 +7,7 @@ from pydantic import PlainValidator
 
 from bridge.common.body import UnreadableBody
 from bridge.common.settings import TEXT_SCHEMA, variable_in
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.expressions.interpreter import NAMES as NAMES
 from bridge.expressions.interpreter import interpreter, names_in, parse
 from bridge.expressions.numbers import as_json, read_json

@@ -8,7 +8,7 @@ from pydantic import PlainValidator, ValidationInfo
 
 from bridge.common import secrets
 from bridge.common.settings import TEXT_SCHEMA, as_written, folder_of
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.expressions.expression import Compiled, Expression, Scope
 from bridge.expressions.interpreter import QUOTED
 from bridge.expressions.numbers import as_text

@@ -2,7 +2,7 @@
 
 from bridge.config.faults import did_you_mean
 from bridge.config.model import staged, unstaged
-from bridge.contracts import BridgeError, ConfigError
+from bridge.errors import BridgeError, ConfigError
 from bridge.operations.context import Context
 from bridge.registry.profiles import profiles_of, rule_ids
 from bridge.store import browse, counts, moves, registry

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
 from typing import Any
 
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 
 _LISTS = ("ids", "rules", "queues")
 SELECTION = (*_LISTS, "search", "error", "since", "limit")

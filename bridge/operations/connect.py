@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from bridge.common.secrets import Url
 from bridge.config import Config
-from bridge.contracts import BridgeError
+from bridge.engine.ends import reading_context
+from bridge.errors import BridgeError
 from bridge.operations.context import Context
 from bridge.operations.status import backlog_of
 from bridge.steps.lookup import Lookup
 from bridge.store import inspection
-from bridge.store.databases import source_context
 from bridge.store.upgrade import NoStore, OldSchema
 from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Queue
@@ -63,11 +63,11 @@ def _try(context: Context, queue: Queue | None) -> Finding:
         with suppress(NoStore, OldSchema):  # `run` and `post` will make or upgrade the tables
             backlog_of(context, queue) if queue else context.store.prepare()
         if queue and is_written:
-            warnings += queue.check_destination()
+            warnings += queue.check_destination(context.for_looking_at(queue))
         for rule in readers:
             assert queue
             with suppress(OldSchema):
-                warnings += queue.check_source(source_context(rule, context.store))
+                warnings += queue.check_source(reading_context(context.for_looking_at(queue), rule))
     except BridgeError as error:
         return Finding(key, str(error), warnings)
     return Finding(key, None, warnings)

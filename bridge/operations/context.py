@@ -9,10 +9,12 @@ from bridge.config import Config
 from bridge.config.aliases import with_store_aliases
 from bridge.config.faults import did_you_mean
 from bridge.config.model import staged
-from bridge.contracts import ConfigError
+from bridge.engine.ends import reading_context
+from bridge.errors import ConfigError
 from bridge.store import counts
 from bridge.store.database import Database, NoStore
-from bridge.store.databases import COMPARE_WITHIN, Databases, outside_urls, source_context
+from bridge.store.databases import COMPARE_WITHIN, Databases
+from bridge.transports.context import SharedObjects, TransportContext
 from bridge.transports.queue import Queue
 
 
@@ -33,8 +35,9 @@ class Context:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.looking = Databases(config, create=False)
-        self.writing = Databases(config)
+        self.looking = Databases(config.store, create=False)
+        self.writing = Databases(config.store)
+        self.shared = SharedObjects()
 
     @property
     def store(self) -> Database:
@@ -43,14 +46,18 @@ class Context:
     def identified(self) -> Config:
         """The config, once it is known which of its queues' URLs name the store. This connects to those databases."""
         config = self.config
-        aliases = self.looking.store_aliases(outside_urls(config, config.queues.values()), COMPARE_WITHIN)
+        aliases = self.looking.store_aliases(config.outside_urls(config.queues.values()), COMPARE_WITHIN)
         self.config = with_store_aliases(config, aliases)
         return self.config
 
-    def as_read(self, queue: Queue) -> Queue:
-        """The queue as the rule that reads it sees it, if one does."""
+    def for_looking_at(self, queue: Queue) -> TransportContext:
+        """With the rule that reads the queue, if one does, since a transport may keep that rule's position."""
         rule = next((rule for rule in self.config.rules.values() if rule.source is queue), None)
-        return queue.read_by(source_context(rule, self.store)) if rule else queue
+        context = TransportContext(self.looking, self.shared)
+        return reading_context(context, rule) if rule else context
+
+    def for_writing(self) -> TransportContext:
+        return TransportContext(self.writing, self.shared)
 
     def stored_names(self, queues: Iterable[str] = (), rules: Iterable[str] = ()) -> list[str] | None:
         """The store's names for the rows of these queues that are also these rules'; None if neither narrows them."""

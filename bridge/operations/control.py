@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.operations.context import Context
 from bridge.operations.status import live_workers
 from bridge.registry.profiles import former_names

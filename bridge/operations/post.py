@@ -6,28 +6,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from bridge.config import Config, Topic
+from bridge.common.supervisor import start_thread
+from bridge.config import Config
 from bridge.config.aliases import with_store_aliases
-from bridge.contracts import (
-    WINDOW_BYTES,
-    BridgeError,
-    ConfigError,
-    Delivery,
-    DeliveryError,
-    Destination,
-    Down,
-    Outcome,
-    Unavailable,
-    digest,
-    error_of,
-)
+from bridge.contracts import WINDOW_BYTES, Delivery, Outcome, digest, error_of
+from bridge.engine.ends import writer_to
+from bridge.errors import BridgeError, ConfigError, DeliveryError, Down, OutageError
 from bridge.message import Message, validate
 from bridge.operations.context import Context
 from bridge.operations.receipts import Receipts, place_of
 from bridge.registry.writers import write_refusals, written_queues
 from bridge.store import registry
-from bridge.store.databases import queue_destination
 from bridge.transports.database import DatabaseQueue
+from bridge.transports.kit.writer import Writer
+from bridge.transports.queue import Queue
 
 BATCH = 1000
 BATCHES_IN_FLIGHT = 3
@@ -88,10 +80,11 @@ class Poster:
     """
 
     def __init__(
-        self, destination: Destination, receipts: Receipts | None = None, admit: Callable[[], None] = lambda: None
+        self, writer: Writer, receipts: Receipts | None = None, admit: Callable[[], None] = lambda: None
     ) -> None:
         self._admit = admit
-        self._destination = destination
+        self._writer = writer
+        self._woken = threading.Event()
         self._receipts = receipts
         self._using = threading.Lock()
         self._lock = threading.Lock()
@@ -124,40 +117,52 @@ class Poster:
                 if calls is not self._calls:
                     raise Down("the connection has just broken")
                 calls.update(dict.fromkeys(deliveries, call))
-            self._destination.submit(deliveries)
+            self._writer.write(deliveries)
         return call.future
 
     def _ready(self) -> dict[Delivery, _Call]:
         if (calls := self._calls) is not None:
             try:
-                self._destination.check()
+                self._writer.check()
                 return calls
             except Down as error:
                 self._give_up(calls, error)
-        self._destination.close()
+        self._writer.close()
         fresh: dict[Delivery, _Call] = {}
-        self._destination.open(lambda deliveries, outcome: self._report(fresh, deliveries, outcome))
+        woken = self._woken = threading.Event()
+        self._writer.open(lambda deliveries, outcome: self._report(fresh, deliveries, outcome), woken.set)
         self._admit()
         self._calls = fresh
+        start_thread("poster", lambda: self._advance(fresh, woken))
         return fresh
 
+    def _advance(self, calls: dict[Delivery, _Call], woken: threading.Event) -> None:
+        """Lets the writer send what it has held back and watch its timeout, for as long as this opening lasts."""
+        while calls is self._calls:
+            woken.wait(1)
+            woken.clear()
+            with self._using:
+                if calls is self._calls:
+                    self._writer.advance()
+
     def _report(self, calls: dict[Delivery, _Call], deliveries: Sequence[Delivery], outcome: Outcome) -> None:
-        setback = error_of(outcome)
-        if isinstance(setback, Unavailable):
-            return self._give_up(calls, setback)
+        error = error_of(outcome)
+        if isinstance(error, OutageError):
+            return self._give_up(calls, error)
         with self._lock:
             for delivery in deliveries:
                 if call := calls.pop(delivery, None):
                     call.left -= 1
-                    if setback is not None:
-                        call.fail(delivery, setback)
+                    if error is not None:
+                        call.fail(delivery, error)
                     if not call.left and not call.future.done():
                         call.future.set_result(None)
 
-    def _give_up(self, calls: dict[Delivery, _Call], error: Unavailable) -> None:
+    def _give_up(self, calls: dict[Delivery, _Call], error: OutageError) -> None:
         with self._lock:
             if calls is self._calls:
                 self._calls = None
+                self._woken.set()
             for delivery, call in calls.items():
                 call.fail(delivery, error)
             for call in set(calls.values()):
@@ -169,7 +174,7 @@ class Poster:
         with self._using:
             self._give_up(self._calls or {}, Down("closed before it was confirmed"))
             self._calls = None
-            self._destination.close()
+            self._writer.close()
 
 
 class Posters:
@@ -183,7 +188,7 @@ class Posters:
             if name not in self._posters:
                 config, databases = self._context.config, self._context.writing
                 target, receipts = config.target(name), None
-                if not isinstance(target, Topic | DatabaseQueue):
+                if isinstance(target, Queue) and not target.has_receipts:
                     receipts = Receipts(databases, f"broker {name}", config.store.dedupe_window, place_of(target))
                 # A new store that is written under another spelling would get only the tables of a queue's database.
                 elif (
@@ -193,8 +198,8 @@ class Posters:
                 ):
                     config = with_store_aliases(config, {target.url})
                     target = config.target(name)
-                destination = queue_destination(config, databases, target)
-                self._posters[name] = Poster(destination, receipts, lambda: self._admit(config, name))
+                writer = writer_to(target, config, self._context.for_writing())
+                self._posters[name] = Poster(writer, receipts, lambda: self._admit(config, name))
             return self._posters[name]
 
     def _admit(self, config: Config, name: str) -> None:

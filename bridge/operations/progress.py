@@ -6,9 +6,10 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from bridge.config import Config
-from bridge.contracts import BridgeError
 from bridge.daemon.instance import Daemon
 from bridge.daemon.rules import RunningRule
+from bridge.engine.permit import Blocked
+from bridge.errors import BridgeError
 from bridge.operations.context import Context
 from bridge.registry.orphans import by_queue, orphans
 from bridge.store import counts, overview
@@ -40,9 +41,9 @@ class Meter:
         stored = by_queue(counts.of_all(self._daemon.databases.store, exact=True))
         left = 0
         for running in self._rules:
-            if running.workers[0].plan.broker and running.state.backlog is None:
+            if running.reads_broker and running.state.backlog is None:
                 return None
-            since = running.stats.done - running.workers[0].done_at_survey
+            since = running.stats.done - running.workers[0].status.done_at_backlog
             left += max(0, (running.state.backlog or 0) - since) + stored.get(running.rule.queue, Counts()).backlog
         return self.done() + left
 
@@ -73,19 +74,19 @@ def _left_with_rules(
     left = []
     for running in ended:
         rule, counted = running.rule, stored.get(running.rule.queue, Counts())
-        closed = next((worker.closed for worker in running.workers if worker.closed), None)
+        closed = next((worker.status.blocked for worker in running.workers if worker.status.blocked), None)
         if rule.name in outages:
-            closed = "outage", "in an outage"
+            closed = Blocked("outage", "in an outage")
         # Only rows that are due or retrying have an age.
         blocked = counted.backlog if rule.settings.mode != "shared" and counted.oldest is not None and not closed else 0
-        unknown = running.workers[0].plan.broker is not None or rule.dead_of
+        unknown = running.reads_broker or rule.dead_of
         lines = [
             counted.dead and f"{counted.dead:,} dead (see `queue-bridge dead list --rule {rule.name}`)",
             counted.retrying and f"{counted.retrying:,} retrying (see `queue-bridge retries list --rule {rule.name}`)",
             blocked and f"{blocked:,} waiting in order behind a message that is not due",
             closed
             and (counted.backlog or unknown)
-            and f"{closed[1]}, with {'its' if unknown else f'a {counted.backlog:,}-message'} backlog",
+            and f"{closed.reason}, with {'its' if unknown else f'a {counted.backlog:,}-message'} backlog",
             *(f"held: {line}" for line in held.get(rule.name, [])[:20]),
             (more := len(held.get(rule.name, [])[20:])) and f"held: {more:,} more",
         ]

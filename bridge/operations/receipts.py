@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
-from bridge.contracts import BridgeError, Delivery, DeliveryError, Down
+from bridge.contracts import Delivery
+from bridge.errors import BridgeError, DeliveryError, Down
 from bridge.store import enqueue
 from bridge.store.databases import Databases
 from bridge.transports.database.destination import Conflict

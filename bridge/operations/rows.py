@@ -17,7 +17,7 @@ from bridge.common.settings import parse_duration
 from bridge.common.values import is_unicode
 from bridge.config import Topic
 from bridge.config.model import staged
-from bridge.contracts import BridgeError, ConfigError
+from bridge.errors import BridgeError, ConfigError
 from bridge.message import EPOCH, Failure, Message, encoding_of, plain_declaration, to_json, to_millis
 from bridge.operations.context import Context
 from bridge.operations.post import prepare
@@ -124,7 +124,7 @@ def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> 
     if home := home_of(context, name):
         yield from find(home[0], Selection("live", home[1], [wanted] if wanted else [], limit=limit))
         return
-    messages = context.as_read(context.config.queues[name]).peek()
+    messages = context.config.queues[name].peek(context.for_looking_at(context.config.queues[name]))
     matching = (m for m in messages if wanted is None or wanted in (m.id, m.origin and m.origin.id))
     try:
         yield from islice(matching, limit)

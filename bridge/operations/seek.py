@@ -4,12 +4,12 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from bridge.config.faults import did_you_mean
-from bridge.contracts import ConfigError
+from bridge.engine.ends import reading_context
+from bridge.errors import ConfigError
 from bridge.operations.context import Context
 from bridge.operations.rows import millis_of
 from bridge.operations.status import live_workers
 from bridge.store import browse
-from bridge.store.databases import source_context
 from bridge.transports.kafka import KafkaQueue
 
 CONFIRM_WITHIN = 15.0
@@ -36,7 +36,7 @@ def seek(context: Context, name: str, to: str | datetime, who: str) -> Sought:
         ) from None
     store = context.writing.store
     is_running = name in live_workers(store)
-    locator = rule.source.read_by(source_context(rule, store)).locator()
+    locator = rule.source.locator(reading_context(context.for_writing(), rule))
     moved, followed = kafka.seek(locator, target, CONFIRM_WITHIN if is_running else 0)
     with store.transaction() as connection:
         browse.record(connection, who, "seek", f"{name} to {to}", sum(abs(at.after - at.before) for at in moved))

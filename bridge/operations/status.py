@@ -13,7 +13,7 @@ from typing import Any
 from bridge.common.display import span
 from bridge.config import Config, Rule
 from bridge.config.model import ALERTS, staged
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.operations.context import Context, iso
 from bridge.registry.orphans import by_queue, orphans
 from bridge.registry.profiles import namesakes, summary_of
@@ -23,7 +23,6 @@ from bridge.store.counts import Counts
 from bridge.store.database import Database, NoStore
 from bridge.store.processes import has_died
 from bridge.store.registry import ConfigSummary
-from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Queue
 
 Row = dict[str, Any]
@@ -148,7 +147,7 @@ def status(context: Context, patterns: Sequence[str] = (), *, ask_brokers: bool 
 
 
 def _ask(context: Context, queues: dict[str, Queue]) -> dict[str, int]:
-    waiting = [(name, queue) for name, queue in queues.items() if queue.tells_backlog]
+    waiting = [(name, queue) for name, queue in queues.items() if queue.capabilities.backlog]
     found: dict[str, int] = {}
     deadline = time.monotonic() + PROBE_WITHIN
 
@@ -172,12 +171,7 @@ def _ask(context: Context, queues: dict[str, Queue]) -> dict[str, int]:
 
 def backlog_of(context: Context, queue: Queue) -> int | None:
     """Connects to the queue's server, and changes nothing there."""
-    if not isinstance(queue, DatabaseQueue):
-        return context.as_read(queue).probe()
-    try:
-        return counts.of_queue(context.looking.at(queue.url), queue.name).backlog
-    except NoStore:
-        return 0
+    return queue.probe(context.for_looking_at(queue))
 
 
 def _figures(facts: _Facts, stored: str, *, outside: bool) -> Row:

@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge.common import values
 from bridge.config import Config, Rule, Topic
-from bridge.contracts import ConfigError, DeliveryError, Reject, Unavailable
+from bridge.errors import ConfigError, DeliveryError, OutageError, Reject
 from bridge.message import Message, Origin, field_to_json, to_json
 from bridge.steps import pipeline
 
@@ -51,14 +51,14 @@ def trial(config: Config, pattern: str, samples: Iterable[Message]) -> Iterator[
                 sample.origin = Origin(rule.source.label, sample.id, rule.source.name)
             try:
                 group = _group(rule, sample)
-                message = apply(sample)
+                messages = apply(sample)
             except DeliveryError as error:
                 outcome = (
-                    "dead" if isinstance(error, Reject) else "outage" if isinstance(error, Unavailable) else "retry"
+                    "dead" if isinstance(error, Reject) else "outage" if isinstance(error, OutageError) else "retry"
                 )
                 yield Result(outcome, errors=[str(error)])
             else:
-                yield _route(config, rule, message, group) if message else Result("dropped")
+                yield from [_route(config, rule, message, group) for message in messages] or [Result("dropped")]
 
 
 def _group(rule: Rule, message: Message) -> Any:

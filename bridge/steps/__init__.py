@@ -1,10 +1,11 @@
 """Steps: what a rule does to a message between its source and its destination."""
 
 from bridge.steps.base import Step
+from bridge.steps.dry_run import pipeline
 from bridge.steps.edits import DropUnless, Map, Remove, Set
 from bridge.steps.lookup import Lookup
 from bridge.steps.python import PythonStep
-from bridge.steps.stepped import Stepped, pipeline
+from bridge.steps.stepped import Stepped
 
 __all__ = ["STEPS", "Step", "Stepped", "pipeline"]
 

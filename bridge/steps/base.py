@@ -4,10 +4,11 @@ from abc import abstractmethod
 from decimal import Decimal
 from typing import Any
 
-from bridge.contracts import Destination, Reject
+from bridge.errors import Reject
 from bridge.expressions import write_json
 from bridge.message import MAX_BODY, Message, validate
 from bridge.tasks.base import Action
+from bridge.transports.kit.pool import Pool
 
 _JSON = "application/json"
 _DECLARING = {"content-type", "Content-Type", "contentType", "content-encoding", "Content-Encoding", "contentEncoding"}
@@ -21,14 +22,16 @@ class Edit(Step):
     """Quick enough to run on whichever thread has the message."""
 
     @abstractmethod
-    def apply(self, message: Message) -> Message | None:
-        """None drops the message. Raises Reject."""
+    def apply(self, message: Message) -> Message | list[Message]:
+        """Returns the message to pass on, or the children that it splits into; none drop it. Raises Reject."""
 
 
 class SlowStep(Step):
+    """Waits for a process or a server, and so runs on threads of its own."""
+
     @abstractmethod
-    def stage(self, consumers: int) -> Destination:
-        """Does no I/O. The stage replaces `Delivery.message` and then reports DELIVERED; any thread may submit."""
+    def pool(self, consumers: int) -> Pool:
+        """Does no I/O. The pool replaces `Delivery.message`, or sets `Delivery.children`, and reports DELIVERED."""
 
 
 def with_body(message: Message, content: Any) -> Message:

@@ -94,5 +94,5 @@ class DropUnless(Edit):
 
     drop_unless: FilterField = Field(description="A filter in JMS selector syntax that the message must match")
 
-    def apply(self, message: Message) -> Message | None:
-        return message if self.drop_unless.matches(message) else None
+    def apply(self, message: Message) -> Message | list[Message]:
+        return message if self.drop_unless.matches(message) else []

@@ -8,7 +8,8 @@ from pydantic import Field, PlainValidator, ValidationInfo, field_validator, mod
 
 from bridge.common import secrets
 from bridge.common.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of, variable_in
-from bridge.contracts import Delivery, DeliveryError, Destination, Done, Reject, Retry
+from bridge.contracts import Delivery, Done
+from bridge.errors import DeliveryError, Reject, Retry
 from bridge.expressions import ExpressionField, Scope, json_body
 from bridge.message import Message
 from bridge.steps.base import SlowStep, with_body, with_parameters
@@ -92,7 +93,7 @@ class Lookup(HttpService, SlowStep):
             return [f"{self.key}.query: a lookup only reads, so it cannot run {verb[1].upper()}"]
         return super().faults()
 
-    def stage(self, consumers: int) -> Destination:
+    def pool(self, consumers: int) -> Pool:
         if isinstance(self.lookup, HttpUrl):
             from bridge.steps.lookup_http import HttpLookup
 
@@ -104,16 +105,13 @@ class Lookup(HttpService, SlowStep):
 
 class LookupPool(Pool):
     def __init__(self, step: Lookup, consumers: int) -> None:
-        super().__init__(consumers)
+        super().__init__(consumers, stall_timeout=step.timeout + 30)
         self.step = step
         self._part, _, self._place = (step.into or "").partition(".")
 
     @abstractmethod
     def fetch(self, message: Message, scope: Scope) -> Any:
         """The record as a JSON value. Raises DeliveryError."""
-
-    def patience(self) -> float:
-        return self.step.timeout + 30
 
     def too_large(self) -> Reject:
         return Reject(f"the record from {self.step.lookup} is over max_size, {self.step.max_size:,} bytes")

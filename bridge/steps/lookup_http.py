@@ -3,7 +3,8 @@
 from typing import Any
 
 from bridge.common.body import BodyTooLarge, UnreadableBody
-from bridge.contracts import Report, Retry, Unavailable
+from bridge.contracts import Report
+from bridge.errors import Retry, Unavailable
 from bridge.expressions import Scope, read_json
 from bridge.message import Message
 from bridge.steps.lookup import LookupPool

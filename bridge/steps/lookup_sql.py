@@ -9,7 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.common.secrets import Url
-from bridge.contracts import ConfigError, DeliveryError, Down, Reject, Report, Retry, Unavailable
+from bridge.contracts import Report
+from bridge.errors import ConfigError, DeliveryError, Down, Reject, Retry, Unavailable
 from bridge.expressions import Scope, as_text, read_json, write_json
 from bridge.message import Message
 from bridge.steps.lookup import LookupPool

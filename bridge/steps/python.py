@@ -1,14 +1,14 @@
 """The python step's settings."""
 
-from bridge.contracts import Destination
 from bridge.steps.base import SlowStep
 from bridge.tasks.python import PythonFunction
+from bridge.transports.kit.pool import Pool
 
 
 class PythonStep(PythonFunction, SlowStep):
-    """Calls a function that returns the message to pass on, in worker processes."""
+    """Calls a function that returns the message to pass on, or a list of them, in worker processes."""
 
-    def stage(self, consumers: int) -> Destination:
+    def pool(self, consumers: int) -> Pool:
         from bridge.tasks.python_pool import PythonPool
 
         return PythonPool(self, consumers, is_step=True)

@@ -1,160 +1,258 @@
-"""A destination with steps in front of it."""
+"""Takes messages through a rule's steps, and hands the results to its writer."""
 
-import queue
 import threading
 import traceback
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from bridge.contracts import (
-    NOT_STARTED,
-    WINDOW,
-    Delivery,
-    DeliveryError,
-    Destination,
-    Done,
-    Outcome,
-    Reject,
-    Report,
-    Unavailable,
-)
+import msgspec
+
+from bridge.contracts import NOT_STARTED, WINDOW, Delivery, Done, Limits, Outcome, Report
+from bridge.errors import OutageError, Reject
 from bridge.message import Message
 from bridge.steps.base import Edit, SlowStep, Step
+from bridge.steps.split import MAX_CHILDREN, SecuredChildren, Split, children_of
 from bridge.tasks.base import one_line, presentable
+from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.writer import Writer
 
 
-class Stepped(Destination):
-    """Applies the steps to each message as it was taken, and hands the result to `inner`.
+class _Job(msgspec.Struct, eq=False):
+    """One delivery on its way through the steps.
 
-    Each slow step is a stage with `consumers` threads, and the edits after it run on those threads. Stages work on
-    stand-ins for the deliveries, so a recall can give everything back at once and ignore what comes of it later.
-
-    With one consumer, messages reach `inner` in order. `ordered` keeps that so with several, at the price that a slow
-    message holds up those behind it. Either way a message that fails steps aside.
+    Steps work on `parts`, and never on the delivery itself, so a recall can give that back at once and ignore what
+    comes of the parts later. There is one part until a step splits or drops it. A child has a fingerprint.
     """
 
-    def __init__(self, steps: Sequence[Step], inner: Destination, consumers: int, ordered: bool) -> None:
-        self.inner = inner
-        self._consumers = consumers
-        self._ordered = ordered
-        self._stages: list[Destination] = []
-        self._edits: list[list[Edit]] = [[]]  # before the first stage, and after each
+    delivery: Delivery
+    parts: list[Delivery]
+    in_step: int = 0  # parts that a slow step has yet to answer for
+    is_ready: bool = False  # it has passed all the steps
+
+
+class Stepped:
+    """Has the methods of the Writer that it stands in front of. Each try starts from the message as it was read.
+
+    Each slow step has `consumers` threads, and the edits after it run on those threads. The children of a split pass
+    each step together, so none is written before all have passed.
+
+    With one consumer, messages reach the writer in order. `ordered` keeps that so with several, at the price that a
+    slow message holds up those behind it. Either way a message that fails steps aside.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], writer: Writer, consumers: int, ordered: bool, *, children_singly: bool = False
+    ) -> None:
+        self._writer = writer
+        self._consumers, self._ordered, self._children_singly = consumers, ordered, children_singly
+        self._pools: list[Pool] = []  # one for each slow step
+        self._edits: list[list[Edit]] = [[]]  # before the first slow step, and after each
         for step in steps:
             if isinstance(step, SlowStep):
-                self._stages.append(step.stage(consumers))
+                self._pools.append(step.pool(consumers))
                 self._edits.append([])
             elif isinstance(step, Edit):
                 self._edits[-1].append(step)
-        self._lock = threading.RLock()  # `inner` gets one call at a time
-        self._held: OrderedDict[Delivery, bool] = OrderedDict()  # stand-ins; true once through all the steps
-        self._halted = False
+        self._lock = threading.RLock()  # guards all below, and gives the writer one call at a time
+        self._jobs: OrderedDict[_Job, None] = OrderedDict()
+        self._halted = False  # after an outage in a step, nothing is handed on until the worker's recall
+        self._splits: dict[Delivery, Split] = {}  # by each child that is with the writer
+        self._child_outcomes: deque[tuple[Delivery, Outcome]] = deque()
+        self._secured = SecuredChildren()
+        self._children_each = 1.0  # how many messages the steps have made of one, of late
 
-    def open(self, report: Report) -> None:
-        self._report = report
-        self._halted = False
+    def open(self, report: Report, wake: Callable[[], None]) -> None:
+        self._report, self._wake, self._halted = report, wake, False
         try:
-            self.inner.open(report)
-            for number, stage in enumerate(self._stages):
-                stage.open(partial(self._leave_stage, number))
+            self._writer.open(self._on_written, wake)
+            for number, pool in enumerate(self._pools):
+                pool.open(partial(self._on_stepped, number))
         except BaseException:
             self.close()
             raise
 
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
-        stand_ins = [Delivery(each.taken, handle=each, size=each.size, alone=each.alone) for each in deliveries]
+    def write(self, deliveries: Sequence[Delivery]) -> None:
+        jobs = [_Job(each, [Delivery(each.taken, size=each.size)]) for each in deliveries]
         with self._lock:
-            self._held.update(dict.fromkeys(stand_ins, False))
-        self._advance(0, stand_ins)
+            self._jobs.update(dict.fromkeys(jobs))
+        self._run_edits(0, jobs)
 
-    def _advance(self, number: int, stand_ins: Sequence[Delivery]) -> None:
-        """Through the edits before the stage of that number, and into it; `inner` comes after the last."""
-        passed, dropped = [], []
-        for stand_in in stand_ins:
+    def _run_edits(self, number: int, jobs: Sequence[_Job]) -> None:
+        """Applies the edits before the slow step of that number, and goes on to that step, or else to the writer."""
+        passed: list[_Job] = []
+        dropped: list[_Job] = []
+        for job in jobs:
             for edit in self._edits[number]:
                 try:
-                    message = edit.apply(stand_in.message)
+                    self._apply(job, edit.apply)
                 except Exception as error:
-                    self._finish([stand_in], _rejection(edit, error))
+                    self._finish([job], _rejection(edit, error))
                     break
-                if message is None:
-                    dropped.append(stand_in)
-                    break
-                stand_in.message = message
             else:
-                passed.append(stand_in)
+                (passed if job.parts else dropped).append(job)
         self._finish(dropped, Done.DROPPED)
         with self._lock:
-            passed = [stand_in for stand_in in passed if stand_in in self._held]
-            if number < len(self._stages):
-                self._stages[number].submit(passed)
-            else:
-                self._held.update(dict.fromkeys(passed, True))
-                self._hand_on(passed)
+            passed = [job for job in passed if job in self._jobs]
+            if number == len(self._pools):
+                return self._hand_on(passed)
+            for job in passed:
+                job.in_step = len(job.parts)
+                for part in job.parts:
+                    part.handle, part.alone = job, job.delivery.alone
+            self._pools[number].write([part for job in passed for part in job.parts])
 
-    def _leave_stage(self, number: int, stand_ins: Sequence[Delivery], outcome: Outcome) -> None:
-        if outcome is Done.DELIVERED:
-            self._advance(number + 1, stand_ins)
-        elif not self._finish(stand_ins, outcome) and isinstance(outcome, Unavailable):
-            self._stages[number].recall()  # it has halted over a message that was recalled, so nobody else will
+    def _apply(self, job: _Job, step: Callable[[Message], Message | list[Message]]) -> None:
+        if len(job.parts) != 1:
+            self._take_results(job, [step(part.message) for part in job.parts])
+        elif isinstance(result := step(job.parts[0].message), Message):  # the usual case, which needs no new list
+            job.parts[0].decoded = result
+        else:
+            self._take_results(job, [result])
 
-    def _finish(self, stand_ins: Sequence[Delivery], outcome: Outcome) -> bool:
-        """False if they were all given back already."""
+    def _take_results(self, job: _Job, results: list[Message | list[Message]]) -> None:
+        """Replaces each part by what a step has made of it. Raises Reject."""
+        parts = []
+        for part, result in zip(job.parts, results, strict=True):
+            if isinstance(result, Message):
+                part.decoded = result
+                parts.append(part)
+            elif len(parts) + len(result) > MAX_CHILDREN:
+                raise Reject(f"it splits into more than the limit of {MAX_CHILDREN:,} messages")
+            elif result:
+                parts += children_of(part.fingerprint or job.delivery.key, result)
+        job.parts = parts
+
+    def _on_stepped(self, number: int, parts: Sequence[Delivery], outcome: Outcome) -> None:
+        """Called on a thread of the slow step of that number."""
+        jobs, passed = [part.handle for part in parts], []
+        for part in parts:
+            part.handle = None  # or only the garbage collector could free the job and its parts
+        if outcome is not Done.DELIVERED:
+            if not self._finish(jobs, outcome) and isinstance(outcome, OutageError):
+                self._pools[number].recall()  # it has halted over a message that was recalled, so nobody else will
+            return
         with self._lock:
-            deliveries = [stand_in.handle for stand_in in stand_ins if self._held.pop(stand_in, None) is not None]
+            for job in jobs:
+                job.in_step -= 1
+            complete = [job for job in dict.fromkeys(jobs) if not job.in_step and job in self._jobs]
+        for job in complete:
+            try:
+                self._take_results(job, [_result_of(part) for part in job.parts])
+                passed.append(job)
+            except Reject as error:
+                self._finish([job], error)
+        self._run_edits(number + 1, passed)
+
+    def _finish(self, jobs: Sequence[_Job], outcome: Outcome) -> bool:
+        """Reports an outcome that the steps have decided. False if all these jobs had one already."""
+        with self._lock:
+            deliveries = [job.delivery for job in jobs if self._jobs.pop(job, False) is None]
             if deliveries:
-                self._halted |= isinstance(outcome, Unavailable)
+                self._halted |= isinstance(outcome, OutageError)
                 self._report(deliveries, outcome)
                 self._hand_on([])
         return bool(deliveries)
 
-    def _hand_on(self, ready: list[Delivery]) -> None:
+    def _hand_on(self, ready: list[_Job]) -> None:
+        """Writes the jobs that have passed all the steps, as far as their order allows."""
+        for job in ready:
+            job.is_ready = True
         if self._halted:
             return
         if self._ordered:
             ready = []
-            for stand_in, is_ready in self._held.items():
-                if not is_ready:
+            for job in self._jobs:
+                if not job.is_ready:
                     break
-                ready.append(stand_in)
-        for stand_in in ready:
-            del self._held[stand_in]
-            delivery = stand_in.handle
-            delivery.original, delivery.message = delivery.taken, stand_in.message
+                ready.append(job)
+        results = []
+        for job in ready:
+            del self._jobs[job]
+            delivery, first = job.delivery, job.parts[0]
+            if first.fingerprint:
+                results += self._begin_split(delivery, job.parts)
+            else:
+                delivery.original, delivery.decoded = delivery.taken, first.decoded
+                results.append(delivery)
         if ready:
-            self.inner.submit([stand_in.handle for stand_in in ready])
+            made = sum([len(job.parts) for job in ready]) / len(ready)
+            self._children_each = max(made, (self._children_each + made) / 2)
+        if results:
+            self._writer.write(results)
+
+    def _begin_split(self, parent: Delivery, children: list[Delivery]) -> list[Delivery]:
+        for child in children:
+            child.identity, child.alone, child.fetch = parent.identity, parent.alone, parent.fetch
+        split = Split(parent, children, self._secured.of(parent, len(children)), self._children_singly)
+        return self._go_on(split, split.outcome())
+
+    def _go_on(self, split: Split, outcome: Outcome | None) -> list[Delivery]:
+        """Reports the parent's outcome, if there is one. Returns the children to write next."""
+        if isinstance(outcome, Done):
+            self._secured.forget(split.parent)
+        if outcome is not None:
+            self._report([split.parent], outcome)
+        children = split.next_children()
+        self._splits.update(dict.fromkeys(children, split))
+        return children
+
+    def _on_written(self, deliveries: Sequence[Delivery], outcome: Outcome) -> None:
+        """Called on a driver's thread, which must not wait for the lock. So children's outcomes wait for `advance`."""
+        if self._splits:
+            children = [(delivery, outcome) for delivery in deliveries if delivery in self._splits]
+            deliveries = [delivery for delivery in deliveries if delivery not in self._splits]
+            self._child_outcomes += children
+            self._wake()
+        if deliveries:
+            self._report(deliveries, outcome)
+
+    def advance(self) -> bool:
+        """As `Writer.advance`. The outcome of a child is progress too, even while its parent has none."""
+        with self._lock:
+            moved, following = self._writer.advance() or bool(self._child_outcomes), []
+            while self._child_outcomes:
+                child, outcome = self._child_outcomes.popleft()
+                if split := self._splits.pop(child, None):
+                    following += self._go_on(split, split.note(child, outcome))
+            if following:
+                self._writer.write(following)
+            return moved
 
     def recall(self) -> None:
         with self._lock:
-            self.inner.recall()
-            self._finish(list(self._held), NOT_STARTED)
+            self._writer.recall()
+            for split in set(self._splits.values()):
+                split.recall()
+            self._finish(list(self._jobs), NOT_STARTED)
             self._halted = False
-            for stage in self._stages:
-                stage.recall()
+            for pool in self._pools:
+                pool.recall()
 
     def close(self) -> None:
         with self._lock:
-            self._held.clear()
-        for destination in (*self._stages, self.inner):
-            destination.close()
+            self._jobs.clear()
+        for pool in self._pools:
+            pool.close()
+        self._writer.close()
+        self._splits.clear()
 
     def check(self) -> None:
         with self._lock:
-            self.inner.check()
+            self._writer.check()
 
-    def window(self) -> int:
-        with self._lock:
-            window = self.inner.window()
-        if not (window and self._stages):
-            return window
-        # Enough for the slowest part, and a few more for those that are in the others meanwhile.
-        slowest = min(window, *(stage.window() for stage in self._stages))
-        return min(WINDOW, slowest + self._consumers * len(self._stages))
+    @property
+    def limits(self) -> Limits:
+        """The window is enough for the slowest part, with a few more for those that are in the others meanwhile."""
+        every = [self._writer.limits, *(pool.limits for pool in self._pools)]
+        window = min(limits.window for limits in every) + self._consumers * len(self._pools)
+        window = min(window, max(self._consumers, int(WINDOW / self._children_each)))  # children need memory too
+        return Limits(window, stall_timeout=sum(limits.stall_timeout for limits in every))
 
-    def patience(self) -> float:
-        with self._lock:
-            return sum(destination.patience() for destination in (*self._stages, self.inner))
+
+def _result_of(part: Delivery) -> Message | list[Message]:
+    """What a slow step has made of the part."""
+    return part.message if part.children is None else part.children
 
 
 def _rejection(edit: Edit, error: Exception) -> Reject:
@@ -162,36 +260,3 @@ def _rejection(edit: Edit, error: Exception) -> Reject:
     if isinstance(error, Reject):
         return Reject(one_line(f"{step}: {error}"))
     return Reject(one_line(f"{step}: {type(error).__name__}: {error}"), detail=presentable(traceback.format_exc()))
-
-
-class _Nowhere(Destination):
-    def open(self, report: Report) -> None:
-        self._report = report
-
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
-        self._report(deliveries, Done.DELIVERED)
-
-    def close(self) -> None:
-        pass
-
-
-@contextmanager
-def pipeline(steps: Sequence[Step]) -> Iterator[Callable[[Message], Message | None]]:
-    """Yields a function that takes one message through the steps: None if they drop it. Both may raise DeliveryError."""
-    stepped = Stepped(steps, _Nowhere(), consumers=1, ordered=False)
-    outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-
-    def apply(message: Message) -> Message | None:
-        delivery = Delivery(message)
-        stepped.submit([delivery])
-        outcome = outcomes.get()
-        if isinstance(outcome, DeliveryError):
-            stepped.recall()
-            raise outcome
-        return delivery.message if outcome is Done.DELIVERED else None
-
-    stepped.open(lambda deliveries, outcome: outcomes.put(outcome))
-    try:
-        yield apply
-    finally:
-        stepped.close()

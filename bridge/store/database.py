@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from bridge.common import log
 from bridge.common.secrets import Url, redact
-from bridge.contracts import Down, Reject
+from bridge.errors import Down, Reject
 from bridge.store import blame, schema, sqlite, upgrade
 from bridge.store.signals import Signals
 from bridge.store.sqlite import sqlite_obstacle, sqlite_path

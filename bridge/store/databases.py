@@ -1,23 +1,18 @@
-"""The databases that a process has open, and the destinations that write to queues."""
+"""The databases that a process has open."""
 
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
 from bridge.common.secrets import Url
 from bridge.common.supervisor import in_background
-from bridge.config import Config, Rule, Topic
-from bridge.contracts import ConfigError, Destination, Unavailable
-from bridge.registry.topics import OtherVersions
+from bridge.errors import ConfigError, Unavailable
 from bridge.store.database import Database
 from bridge.store.identity import is_same
 from bridge.store.lease import Lease
-from bridge.transports.database import DatabaseQueue
-from bridge.transports.database.destination import RowDestination
-from bridge.transports.database.topic import TopicDestination
-from bridge.transports.queue import Queue, SourceContext
 
 COMPARE_WITHIN = 3.0  # seconds that a start or a command waits to learn whether a URL names the store
 Key = tuple[Url, str | None]
@@ -30,9 +25,17 @@ def _key(url: Url) -> Key:
     return url, None
 
 
-def outside_urls(config: Config, queues: Iterable[object]) -> list[Url]:
-    """The databases of those of these that are database queues, except for the store."""
-    return list(dict.fromkeys(q.url for q in queues if isinstance(q, DatabaseQueue) and not config.in_store(q)))
+class StoreSettings(Protocol):
+    """The config's [store] table."""
+
+    @property
+    def url(self) -> Url: ...
+
+    @property
+    def lease(self) -> float: ...
+
+    @property
+    def dedupe_window(self) -> float: ...
 
 
 class _OutsideLease(Lease):
@@ -52,9 +55,12 @@ class _OutsideLease(Lease):
 class Databases:
     """The store and any other databases with queues, each opened once for the whole process."""
 
-    def __init__(self, config: Config, *, create: bool = True) -> None:
+    def __init__(self, settings: StoreSettings, instance: str = "", *, create: bool = True) -> None:
+        """`instance` is the name under which the process takes its leases."""
+        self.instance = instance
+        self.dedupe_window = settings.dedupe_window
         self._create = create
-        self._settings = config.store
+        self._settings = settings
         self._lock = threading.Lock()
         self._store: Database | None = None
         self._others: dict[Key, Database] = {}
@@ -82,8 +88,8 @@ class Databases:
         with self._lock:
             return [database for database in (self._store, *self._others.values()) if database]
 
-    def lease(self, url: Url, instance: str) -> Lease:
-        database, seconds = self.at(url), self._settings.lease
+    def lease(self, url: Url) -> Lease:
+        database, instance, seconds = self.at(url), self.instance, self._settings.lease
         if database not in self.leases:
             is_store = database is self.store
             lease = Lease(database, instance, seconds) if is_store else _OutsideLease(self, url, instance, seconds)
@@ -126,19 +132,3 @@ class Databases:
             lease.stop()
         for database in self.in_use():
             database.close()
-
-
-def source_context(rule: Rule, store: Database) -> SourceContext:
-    group_by, ordered, source = rule.settings.group_by, rule.settings.mode != "shared", rule.source
-    is_staged = ordered or bool(source and (source.overdue_after or source.expire_after))
-    to_database = is_staged or isinstance(rule.target, DatabaseQueue | Topic)
-    return SourceContext(rule.name, store, ordered, group_by.text if group_by else None, to_database)
-
-
-def queue_destination(config: Config, databases: Databases, target: Queue | Topic) -> Destination:
-    keep = config.store.dedupe_window
-    if isinstance(target, Topic):
-        return TopicDestination(databases.store, target.name, keep, target.route, OtherVersions(config, target))
-    if isinstance(target, DatabaseQueue):
-        return RowDestination(databases.at(target.url), target.name, keep)
-    return target.destination()

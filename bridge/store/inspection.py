@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.common.secrets import Url, redact
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.store import schema, upgrade
 from bridge.store.database import Database, NoStore, create_engine
 from bridge.store.sqlite import sqlite_obstacle, sqlite_path

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.common import log
-from bridge.contracts import BridgeError, Unavailable
+from bridge.errors import BridgeError, Unavailable
 from bridge.store import claims, upgrade
 from bridge.store.database import Database
 from bridge.store.processes import has_died, this_machine

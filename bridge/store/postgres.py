@@ -11,7 +11,7 @@ import psycopg
 import sqlalchemy as sa
 
 from bridge.common.secrets import Url
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 from bridge.store import charset
 
 OLDEST = 13

@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sa
 
 from bridge.common import values
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.message import Message, field_from_json, field_to_json
 from bridge.store.schema import automatic_id, messages
 

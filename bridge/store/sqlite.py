@@ -11,7 +11,7 @@ from typing import Any
 
 from bridge.common import log
 from bridge.common.secrets import Url
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 
 OLDEST = (3, 35, 0)  # the first with RETURNING, which is the newest feature that our SQL uses
 # With pages of this size, several 1 KiB rows fit in one, with no overflow chains.

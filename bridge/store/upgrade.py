@@ -5,7 +5,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from bridge.common.secrets import Url
-from bridge.contracts import BridgeError, ConfigError
+from bridge.errors import BridgeError, ConfigError
 from bridge.store import schema
 from bridge.store.processes import has_died
 from bridge.store.schema import VERSION, instances, now

@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.store.database import Database
 from bridge.store.schema import CHANNEL, in_state, inserted_at, is_ready, messages, now, one_of, word
 

@@ -22,7 +22,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from bridge.contracts import DeliveryError, Reject, Unavailable
+from bridge.errors import DeliveryError, Reject, Unavailable
 from bridge.message import Message, to_json, validate
 
 LENGTH = struct.Struct("!Q")
@@ -59,6 +59,12 @@ def _failure(error: BaseException) -> tuple[str, str, dict[str, float], str]:
     return kind, _described(error), waits, str(detail)[-MAX_TEXT:]
 
 
+def _step_answer(result: Any) -> tuple[Any, ...]:
+    if isinstance(result, list):
+        return "children", [_stepped(child) for child in result]
+    return "message", *_stepped(result)
+
+
 def _stepped(result: Any) -> tuple[dict[str, Any], bytes | None]:
     try:
         if isinstance(result, Message) and not isinstance(result.body, bytes | None):
@@ -66,7 +72,8 @@ def _stepped(result: Any) -> tuple[dict[str, Any], bytes | None]:
         validate(result)
         return to_json(result.replace(body=b"")), result.body and bytes(result.body)
     except ValueError as error:
-        raise Reject(f"the step must return the message to pass on: {error}", detail=str(error)) from None
+        reason = f"the step must return the message to pass on, or a list of messages: {error}"
+        raise Reject(reason, detail=str(error)) from None
 
 
 def _load(target: str) -> Callable[[Message], Any]:
@@ -137,7 +144,7 @@ def serve(channel: socket.socket, tokens: int, function: Callable[[Message], Any
                     result = _finished(result)
                 if os.getpid() != worker:
                     return
-                answer = ("message", *_stepped(result)) if is_step else None
+                answer = _step_answer(result) if is_step else None
             except BaseException as error:
                 if os.getpid() != worker:
                     raise  # the copy ends as any Python program would, with the status that its parent expects

@@ -19,20 +19,8 @@ from pydantic import Field, field_validator
 
 from bridge.common import streams, values
 from bridge.common.settings import variable_in
-from bridge.contracts import (
-    ConfigError,
-    Crash,
-    Delivery,
-    DeliveryError,
-    Destination,
-    Done,
-    Down,
-    Outcome,
-    Reject,
-    Report,
-    Retry,
-    Unavailable,
-)
+from bridge.contracts import Delivery, Destination, Done, Outcome, Report
+from bridge.errors import ConfigError, Crash, DeliveryError, Down, Reject, Retry, Unavailable
 from bridge.message import Message, to_json
 from bridge.tasks.base import HOLE, NamedValues, Task, Timeout, one_line, presentable
 from bridge.tasks.group import Group, ending, environment
@@ -155,7 +143,7 @@ def variables(delivery: Delivery) -> dict[str, str]:
 
 class CommandPool(Pool):
     def __init__(self, task: CommandTask, consumers: int) -> None:
-        super().__init__(consumers)
+        super().__init__(consumers, stall_timeout=task.timeout + 30)
         self._task = task
         self._groups: list[Group] = []
 
@@ -179,9 +167,6 @@ class CommandPool(Pool):
         for group in self._groups:
             group.close()
         streams.catch_up()
-
-    def patience(self) -> float:
-        return self._task.timeout + 30
 
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         self.report(batch, self._run(batch[0], self._groups[consumer]))

@@ -7,7 +7,8 @@ from typing import Literal
 from pydantic import Field
 
 from bridge.common.display import describe, json_line
-from bridge.contracts import Delivery, Destination, Done, Down
+from bridge.contracts import Delivery, Destination, Done
+from bridge.errors import Down
 from bridge.message import to_json
 from bridge.tasks.base import Task
 from bridge.transports.kit.pool import Pool

@@ -8,7 +8,8 @@ from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, fiel
 
 from bridge.common import secrets
 from bridge.common.settings import TEXT_SCHEMA, Tls, as_written, folder_of, key_of
-from bridge.contracts import ConfigError, DeliveryError, Destination, Reject, Retry, Unavailable
+from bridge.contracts import Destination
+from bridge.errors import ConfigError, DeliveryError, Reject, Retry, Unavailable
 from bridge.tasks.base import Action, NamedValues, Task, Timeout
 from bridge.tasks.http_url import HttpUrl, with_references
 

@@ -8,18 +8,8 @@ from http.client import responses
 
 from bridge.common import secrets
 from bridge.common.settings import Tls
-from bridge.contracts import (
-    ConfigError,
-    Delivery,
-    DeliveryError,
-    Done,
-    Down,
-    Outcome,
-    Reject,
-    Report,
-    Retry,
-    Unavailable,
-)
+from bridge.contracts import Delivery, Done, Outcome, Report
+from bridge.errors import ConfigError, DeliveryError, Down, Reject, Retry, Unavailable
 from bridge.expressions import Scope, Template
 from bridge.message import Message
 from bridge.tasks.base import NamedValue, one_line
@@ -85,7 +75,7 @@ class Client:
         *,
         record_limit: int | None = None,
     ) -> Response:
-        """Raises DeliveryError if no answer comes. With `record_limit`, it waits for a body of up to that many bytes."""
+        """Raises DeliveryError if no answer comes. With `record_limit`, waits for a body of up to that many bytes."""
         head = self._head(method, message, headers, body, scope)
         deadline = time.monotonic() + self._timeout
         connection = self._kept() or self._connect()
@@ -201,7 +191,7 @@ def _cause(error: OSError) -> str:
 
 class HttpPool(Pool):
     def __init__(self, task: HttpTask, consumers: int) -> None:
-        super().__init__(consumers)
+        super().__init__(consumers, stall_timeout=task.timeout + 30)
         self._task = task
         self._client: Client | None = None
 
@@ -213,9 +203,6 @@ class HttpPool(Pool):
         super().close()
         if self._client:
             self._client.close()
-
-    def patience(self) -> float:
-        return self._task.timeout + 30
 
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         self.report(batch, self._send(batch[0]))

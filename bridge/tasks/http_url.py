@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from bridge.common import secrets
-from bridge.contracts import ConfigError, Reject
+from bridge.errors import ConfigError, Reject
 from bridge.expressions import Scope, Template, double_braces
 from bridge.message import Message
 from bridge.tasks.base import HOLE

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.common.streams import STDERR, STDOUT
-from bridge.contracts import Down
+from bridge.errors import Down
 from bridge.message import Message
 from bridge.tasks import child
 from bridge.tasks.base import one_line

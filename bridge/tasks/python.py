@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from pydantic import Field, field_validator
 
-from bridge.contracts import Destination, Down
+from bridge.contracts import Destination
+from bridge.errors import Down
 from bridge.tasks.base import Action, Task, Timeout
 
 

@@ -5,7 +5,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from bridge.common import streams
-from bridge.contracts import Crash, Delivery, DeliveryError, Done, Down, Reject, Report, Retry, Unavailable, Unconfirmed
+from bridge.contracts import Delivery, Done, Report
+from bridge.errors import Crash, DeliveryError, Down, OutageError, Reject, Retry, Unavailable, Unconfirmed
 from bridge.message import Message, from_json
 from bridge.tasks.base import one_line, presentable
 from bridge.tasks.process import LOAD_WITHIN, Process
@@ -22,10 +23,10 @@ _ERRORS: dict[str, type[DeliveryError]] = {"retry": Retry, "reject": Reject, "un
 
 
 class PythonPool(Pool):
-    """One process for each consumer. As a step, it puts what the function returned into `Delivery.message`."""
+    """One process for each consumer. As a step, it puts what the function returned into the delivery."""
 
     def __init__(self, function: "PythonFunction", consumers: int, *, is_step: bool = False) -> None:
-        super().__init__(consumers, BATCH)
+        super().__init__(consumers, BATCH, stall_timeout=function.timeout + LOAD_WITHIN + 5)
         self._target, self._folder, self._key = function.python, function.folder, f"{function.key}.python"
         self._timeout = function.timeout
         self._is_step = is_step
@@ -60,9 +61,6 @@ class PythonPool(Pool):
             process.wait(deadline)
             process.close()
         streams.catch_up()
-
-    def patience(self) -> float:
-        return self._timeout + LOAD_WITHIN + 5
 
     def next_batch(self) -> list[Delivery]:
         self._batch = max(1, min(BATCH, int(AHEAD / 2 / self._pace)))  # so that little needs withdrawing
@@ -134,12 +132,14 @@ class PythonPool(Pool):
                 index, kind, *content = answer
                 if kind == "message":
                     batch[index].message = _returned(batch[index].message, *content)
+                elif kind == "children":
+                    batch[index].children = [_returned(batch[index].message, *child) for child in content[0]]
                 else:
-                    failures[index] = self._setback(kind, *content)
+                    failures[index] = self._error(kind, *content)
             if process.ended or time.monotonic() >= deadline:
                 return False
 
-    def _setback(self, kind: str, reason: str, waits: dict[str, float], detail: str) -> DeliveryError:
+    def _error(self, kind: str, reason: str, waits: dict[str, float], detail: str) -> DeliveryError:
         detail = presentable(detail, start=-MAX_DETAIL)
         if kind == "memory":
             return Crash(f"{self._target}: ran out of memory", detail=detail)
@@ -152,7 +152,7 @@ class PythonPool(Pool):
         """Reports batch[first:end] in order. The unstarted go back before that, so that a recall finds them."""
         streams.STDOUT.catch_up()  # what a task has printed may be its result, so it is written first
         if unstarted:
-            self.give_back(unstarted, halt=any(isinstance(failure, Unavailable) for failure in failures.values()))
+            self.give_back(unstarted, halt=any(isinstance(failure, OutageError) for failure in failures.values()))
         for index in [index for index in failures if first <= index < end]:
             if first < index:
                 self.report(batch[first:index], Done.DELIVERED)

@@ -2,38 +2,38 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from bridge.common.settings import Duration, Settings, Text, Url
-from bridge.contracts import BridgeError, Destination, Source
+from bridge.contracts import Destination, Source
+from bridge.errors import BridgeError
 from bridge.message import Message
+from bridge.transports.context import TransportContext
 
-if TYPE_CHECKING:
-    from bridge.store.database import Database
+Role = Literal["source", "destination"]
 
 
 @dataclass(frozen=True)
-class SourceContext:
-    """What a transport may know of the rule that reads one of its queues."""
+class Capabilities:
+    """What a transport declares of itself. These choose the cases of the transport suite, and `check` goes by them."""
 
-    rule: str
-    store: "Database"
-    exclusive: bool = False  # the rule keeps the queue's order
-    group_by: str | None = None  # the rule's expression, as it was written
-    to_database: bool = False  # the rule's first write is a row, where a receipt can stop a second copy
+    identity: bool = False  # a redelivered message can be recognised, so a database queue gets exactly one copy
+    order: bool = False  # one reader gets the messages in the order in which they were written
+    exclusive: bool = False  # an exclusive source gets nothing while an earlier one has unacknowledged messages
+    groups: bool = False  # other producers' groups reach `Message.group`
+    backlog: bool = False  # `probe` tells how many messages wait
 
 
 class Queue(Settings):
     """A [queues.NAME] table, laid over the [connections.NAME] table that it names.
 
-    A transport adds its keys as fields. Its module must not import the driver: `source`, `destination` and `peek` do.
+    A transport adds its keys as fields. Its module must not import the driver: the methods that need it do.
     """
 
-    shows_group: ClassVar[bool] = False  # do foreign producers' groups reach `Message.group`?
-    tells_backlog: ClassVar[bool] = False  # is `probe` worth asking for it?
+    capabilities: ClassVar[Capabilities] = Capabilities()
 
     url: Url = Field(description="The server, with its login; several hosts are joined by commas")
     name: Text = Field("", description="The queue's name on the server; default: its key in the config")
@@ -41,47 +41,39 @@ class Queue(Settings):
     expire_after: Duration | None = Field(None, description="Give up on a message that has waited this long")
     on_expiry: Literal["dead", "delete"] = Field("dead", description="What becomes of an expired message")
 
-    # Set by the config loader.
+    # The config loader sets these two.
     label: SkipJsonSchema[str] = ""  # the name that `Origin.queue` gets
     key: SkipJsonSchema[str] = ""  # the table that holds the url, such as "connections.merlin"; errors start with it
 
-    def source(self, *, exclusive: bool = False) -> Source:
-        """Does no I/O. An exclusive source gets nothing while an earlier consumer holds unacknowledged messages."""
+    def source(self, context: TransportContext) -> Source:
+        """Does no I/O."""
         raise BridgeError(f"{self.key}: this transport cannot be a source")
 
-    def source_for(self, context: SourceContext) -> Source:
-        """Does no I/O. A transport overrides this in place of `source` if it needs the store or more of the rule."""
-        return self.source(exclusive=context.exclusive)
-
-    def read_by(self, context: SourceContext) -> Self:
-        """This queue as that rule sees it, for `peek` and `probe`. A transport may keep a position in the store."""
-        return self
-
-    def destination(self) -> Destination:
+    def destination(self, context: TransportContext) -> Destination:
         """Does no I/O."""
         raise BridgeError(f"{self.key}: this transport cannot be a destination")
 
-    def peek(self) -> Iterator[Message]:
+    def peek(self, context: TransportContext) -> Iterator[Message]:
         """The waiting messages, oldest first, read lazily and left as they are. The caller may stop early."""
         raise BridgeError(f"{self.key}: this transport cannot look at messages without consuming them")
 
-    def probe(self) -> int | None:
-        """Connect and log in, creating and consuming nothing, or raise Down. Returns the backlog, if known."""
-        destination = self.destination()
+    def probe(self, context: TransportContext) -> int | None:
+        """Connects and logs in, creating and consuming nothing, or raises Down. Returns the backlog, if known."""
+        destination = self.destination(context)
         try:
             destination.open(lambda deliveries, outcome: None)
         finally:
             destination.close()
         return None
 
-    def check_source(self, context: SourceContext) -> list[str]:
+    def check_source(self, context: TransportContext) -> list[str]:
         """For `check --connect`: tries every right that reading will need, and raises BridgeError if one is missing.
 
         Consumes nothing. Returns a warning for each setting of the server by which it may lose messages.
         """
         return []
 
-    def check_destination(self) -> list[str]:
+    def check_destination(self, context: TransportContext) -> list[str]:
         """As `check_source`, for writing. Leaves no message behind."""
         return []
 
@@ -89,7 +81,7 @@ class Queue(Settings):
         """Does the source get only what is sent after its first `open`? Then even a paused rule opens it once."""
         return False
 
-    def faults(self, role: Literal["source", "destination"]) -> list[str]:
+    def faults(self, role: Role) -> list[str]:
         """Why these settings cannot serve in that role, for `check`."""
         return []
 
@@ -97,6 +89,11 @@ class Queue(Settings):
         """Why that `group_by` can find no group in this queue's messages, for `check`."""
         return None
 
-    def place(self, role: Literal["source", "destination"]) -> str:
+    def place(self, role: Role) -> str:
         """Equal for two queues that are the same thing in that role; finds competing rules and cycles."""
         return f"{self.url} {self.name}"
+
+    @property
+    def has_receipts(self) -> bool:
+        """Does the destination recognise a message that it has taken before, by a receipt in the same transaction?"""
+        return False

@@ -11,7 +11,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from bridge.common import log
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.web import api, metrics
 from bridge.web.brake import Brake
 from bridge.web.console import actions, messages, pages, session

@@ -8,7 +8,8 @@ from starlette.types import Receive, Scope, Send
 
 from bridge.common import log
 from bridge.common.supervisor import in_background
-from bridge.contracts import BridgeError, Delivery, DeliveryError, Down, Reject
+from bridge.contracts import Delivery
+from bridge.errors import BridgeError, DeliveryError, Down, Reject
 from bridge.operations.post import prepare
 from bridge.tasks.http_headers import from_headers
 from bridge.transports.database.destination import Conflict

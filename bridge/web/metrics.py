@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from starlette.requests import Request
 from starlette.responses import Response
 
-from bridge.contracts import BridgeError
 from bridge.engine.stats import BUCKET_NAMES, BUCKETS, COUNTS, TOTAL_TIME
+from bridge.errors import BridgeError
 from bridge.operations.status import WORST_FIRST
 from bridge.web.service import Snapshot, service_of
 

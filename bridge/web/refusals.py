@@ -4,7 +4,7 @@ from starlette.exceptions import HTTPException
 
 from bridge.common.secrets import redact
 from bridge.common.values import printable
-from bridge.contracts import BridgeError, ConfigError, Unavailable
+from bridge.errors import BridgeError, ConfigError, Unavailable
 from bridge.operations.rows import NotFound
 from bridge.store.database import NoStore
 

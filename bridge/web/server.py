@@ -14,8 +14,8 @@ import uvicorn
 from bridge.common import log
 from bridge.config import Config
 from bridge.config.server import parse_listen
-from bridge.contracts import BridgeError, ConfigError, Down
-from bridge.store.databases import Databases, outside_urls
+from bridge.errors import BridgeError, ConfigError, Down
+from bridge.store.databases import Databases
 from bridge.web.access import NO_TOKENS
 from bridge.web.app import App
 from bridge.web.protocol import Protocol
@@ -44,7 +44,7 @@ class WebServer:
     """Serves while the context lasts. `listen` takes the place of the config's address."""
 
     def __init__(self, config: Config, listen: str | None = None, writing: Databases | None = None) -> None:
-        self._databases = Databases(config, create=False), writing or Databases(config)
+        self._databases = Databases(config.store, create=False), writing or Databases(config.store)
         self._own_databases = self._databases[: 1 if writing else 2]  # a daemon releases its own
         self._app = App(Service(config, *self._databases))
         self._store_at = config.store.location()
@@ -128,7 +128,7 @@ class WebServer:
         old.posters.close()
         config = self._app.service.config
         for databases in self._own_databases:
-            databases.release_unused((), outside_urls(config, config.queues.values()))
+            databases.release_unused((), config.outside_urls(config.queues.values()))
 
     def __exit__(self, *exception: object) -> None:
         self._server.should_exit = True

@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from bridge.config import Config
 from bridge.config.load import unresolved
-from bridge.contracts import BridgeError, ConfigError, Down
+from bridge.errors import BridgeError, ConfigError, Down
 from bridge.operations import records, status
 from bridge.operations.api import Bridge
 from bridge.store.databases import Databases

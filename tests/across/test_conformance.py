@@ -11,6 +11,7 @@ from bridge import Message
 from bridge.contracts import Done
 from bridge.engine.plan import Planner
 from bridge.store.databases import Databases
+from bridge.transports.context import TransportContext
 from tests import brokers
 from tests.across.places import KINDS, numbered, row_when, rule, toml
 from tests.site import Site
@@ -27,13 +28,13 @@ def ends(site, place, name):
     site.configure(
         place.queue("Q", name) + "queues.IN = {}\n" + rule("read", "Q", task="dump") + rule("write", "IN", to="Q")
     )
-    with site.api() as bridge, closing(Databases(config := bridge.context.config)) as databases:
-        planner = Planner(config, databases, "test", drain=False)
+    with site.api() as bridge, closing(Databases((config := bridge.context.config).store, "test")) as databases:
+        planner = Planner(config, TransportContext(databases), drain=False)
         planner.lease.tried.wait()
         (read,), (write,) = planner.plan(config.rules["read"]), planner.plan(config.rules["write"])
         for lease in databases.leases.values():
             lease.tried.wait()
-        yield read.broker, write.destination
+        yield read.broker, write.writer
 
 
 def numbers(deliveries):
@@ -78,7 +79,7 @@ def test_order_holds_on_the_way_in_and_out(ends):
     with reading(source) as take:
         while len(seen) < 1500:
             batch = take(1)
-            batch += source.take(100, 2**20)
+            batch += source.read(100, 2**20)
             source.ack(batch)
             seen += batch
     assert numbers(seen) == list(range(1500))

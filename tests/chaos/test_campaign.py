@@ -21,9 +21,9 @@ if sys.orig_argv[2:3] == ["run"]:
 
     admit = Fetcher.admit
 
-    def admit_and_acknowledge(self, deliveries, feed):
-        self.feeds[feed].ack(deliveries)
-        return admit(self, deliveries, feed)
+    def admit_and_acknowledge(self, deliveries, source):
+        self.sources[source].ack(deliveries)
+        return admit(self, deliveries, source)
 
     Fetcher.admit = admit_and_acknowledge
 """

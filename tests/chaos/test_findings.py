@@ -6,8 +6,6 @@ import psycopg
 import pytest
 
 from bridge import Message
-from bridge.contracts import Delivery, Unconfirmed
-from bridge.engine.outage import Outage
 from tests.brokers import Proxy
 from tests.brokers.base import free_port
 from tests.support import eventually
@@ -70,24 +68,3 @@ def test_a_destination_that_is_slow_to_connect_is_not_shown_as_full(site):
         reasons = set()
         eventually(lambda: reasons.add((row := site.row("copy"))["reason"]) or row["state"] == "outage")
     assert not any("max_staged" in (reason or "") for reason in reasons)
-
-
-def test_two_broken_connections_in_a_row_are_not_blamed_on_a_message():
-    outage, broke = Outage(), Unconfirmed("the broker closed the connection")
-    passing, unlucky = Delivery(Message(b"1")), Delivery(Message(b"2"))
-    outage.note([passing, unlucky], broke, 0)
-    outage.clear([passing])
-    outage.end(proven=True)
-    assert not outage.blames(unlucky, broke, blamed_before=False)
-    outage.note([unlucky], broke, 1)
-    assert not outage.blames(unlucky, broke, blamed_before=False)  # the second outage still lasts
-    outage.end(proven=True)
-    assert outage.blames(unlucky, broke, blamed_before=False)
-
-
-def test_connections_that_break_within_one_outage_count_as_one_against_a_message():
-    outage, broke, unlucky = Outage(), Unconfirmed("the broker closed the connection"), Delivery(Message(b"1"))
-    outage.note([unlucky], broke, 0)
-    outage.note([unlucky], broke, 1)
-    outage.end(proven=True)
-    assert not outage.blames(unlucky, broke, blamed_before=False)

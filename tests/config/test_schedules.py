@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from bridge import Message, Retry
 from bridge.config.timing import next_time
 from bridge.contracts import Delivery
-from bridge.engine.permit import Schedule
-from bridge.engine.retry_policy import judge
+from bridge.engine.retry_policy import after_failure
+from bridge.engine.schedule import Schedule
 
 
 def at(text):
@@ -81,6 +81,6 @@ def test_in_the_repeated_hour_a_retry_and_a_scheduled_rule_wait_for_the_next_nig
         retry = { schedule = "20 2 * * *" }
     """).rules["r"]
     monkeypatch.setattr("time.time", lambda: SECOND_0205)
-    assert judge(rule, Delivery(Message()), Retry("not yet")).wait == NEXT_NIGHT - SECOND_0205
+    assert after_failure(rule, Delivery(Message()), Retry("not yet")).wait == NEXT_NIGHT - SECOND_0205
     timer = Schedule(rule.settings.schedule, rule.settings.timezone)
     assert (timer.is_open(), timer.due) == (False, NEXT_NIGHT)

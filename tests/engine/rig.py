@@ -5,10 +5,14 @@ from contextlib import contextmanager
 
 from bridge import Message
 from bridge.config.load import load
-from bridge.contracts import Delivery, Destination, Done, Down, Source
+from bridge.contracts import Delivery, Destination, Done, Limits, Source
 from bridge.engine.plan import Planner
+from bridge.engine.status import Stop
 from bridge.engine.worker import Worker
+from bridge.errors import Down
 from bridge.store.databases import Databases
+from bridge.transports.context import TransportContext
+from bridge.transports.kit.writer import Writer
 from tests.support import eventually
 
 
@@ -41,11 +45,14 @@ class Broker(Source):
         given, self.inbox = self.inbox[:count], self.inbox[count:]
         return [Delivery(self.queue[n].replace(), n, 1, f"id {n}", at_risk=self.returns[n] > 0) for n in given]
 
-    def take(self, count, size):
+    def read(self, count, size):
         self._fill()
         return self._give(count)
 
-    def take_at_risk(self, size):
+    def check(self):
+        self._fill()
+
+    def read_at_risk(self, size):
         self._fill()
         return self._give(max((at + 1 for at, n in enumerate(self.inbox) if self.returns[n]), default=0))
 
@@ -72,6 +79,8 @@ class Broker(Source):
 class Service(Destination):
     """Takes one message at a time, and answers at once with what `answer` gives."""
 
+    limits = Limits(window=1)
+
     def __init__(self):
         self.answer = lambda delivery: Done.DELIVERED
         self.delivered = []
@@ -79,10 +88,7 @@ class Service(Destination):
     def open(self, report):
         self.report = report
 
-    def window(self):
-        return 1
-
-    def submit(self, deliveries):
+    def write(self, deliveries):
         for delivery in deliveries:
             if (outcome := self.answer(delivery)) is Done.DELIVERED:
                 self.delivered.append(delivery.message.parameters["n"])
@@ -101,10 +107,10 @@ class Rig:
         if broker:
             plans[0].sources[-1] = plans[0].broker = broker
         if service:
-            plans[-1].destination = service
-        self.gate, self.totals = plans[0].gate, plans[0].stats.totals
-        self.gate.uninformed = False
-        self.gate.held_under = self.gate.registered_under = planner.lease.current()
+            plans[-1].writer = Writer(service)
+        self.permit, self.totals = plans[0].permit, plans[0].stats.totals
+        token = planner.lease.current()
+        self.permit.update(is_known=True, held_under=token, registered_under=token)
         self.workers = [Worker(plan) for plan in plans]
 
     def turn(self):
@@ -120,7 +126,7 @@ class Rig:
 
     def stop(self):
         for worker in self.workers:
-            worker.stop(time.monotonic() + 10)
+            worker.send(Stop(time.monotonic() + 10))
             worker._run()
 
     def count(self, table):
@@ -134,8 +140,8 @@ def rig(site, *settings, broker=None, service=None):
     url = 'url = "sqlite:///unused.db"' if broker else ""
     site.configure("\n".join([f'[queues.IN]\n{url}\n[queues.OUT]\n[rules.work]\nfrom = "IN"\nto = "OUT"', *settings]))
     config = load(site.path)
-    databases = Databases(config)
-    made = Rig(Planner(config, databases, "test", drain=False), config.rules["work"], broker, service)
+    databases = Databases(config.store, "test")
+    made = Rig(Planner(config, TransportContext(databases), drain=False), config.rules["work"], broker, service)
     try:
         yield made
     finally:

@@ -2,7 +2,8 @@
 
 import pytest
 
-from bridge.contracts import Done, Down, Reject, Unavailable
+from bridge.contracts import Done
+from bridge.errors import Down, Reject, Unavailable
 from tests.engine.rig import Broker, Service, rig
 
 
@@ -17,7 +18,7 @@ def test_returned_messages_outlive_stops_and_broken_connections_in_order(site, m
     with rig(site, mode, limit, broker=broker, service=service) as rule:
         rule.until(lambda: broker.unacked)
         if hindrance == "pause":
-            rule.gate.paused_by = "test"
+            rule.permit.update(paused_by="test")
         for n in broker.inbox[10:]:  # as if another reader had returned them
             broker.returns[n] = 1
         rule.turn()
@@ -37,7 +38,7 @@ def test_a_stop_secures_what_was_returned_to_the_prefetch_since_the_last_turn(si
     with rig(site, broker=broker, service=Service()) as rule:
         rule.until(lambda: broker.opened)
         broker.add(range(80), returns=1)
-        broker.take(0, 0)
+        broker.check()
         rule.stop()
         assert (broker.discarded, rule.count("messages"), len(broker.queue)) == ([], 50, 30)
 
@@ -53,7 +54,7 @@ def test_an_unreadable_message_at_risk_becomes_a_dead_letter_even_in_a_pause(sit
     broker = Garbling()
     with rig(site, broker=broker, service=Service()) as rule:
         rule.until(lambda: broker.opened)
-        rule.gate.paused_by = "test"
+        rule.permit.update(paused_by="test")
         broker.add([0], returns=1)
         rule.until(lambda: not broker.queue)
         assert rule.totals["dead"] == rule.count("messages") == 1
@@ -67,13 +68,13 @@ def test_an_ordered_intake_keeps_the_order_when_the_store_fails_during_a_rescue(
     with rig(site, 'mode = "failover"', broker=broker, service=service) as rule:
         intake = rule.workers[0]
         rule.until(lambda: broker.opened)
-        rule.gate.paused_by = "test"
+        rule.permit.update(paused_by="test")
         broker.add(range(5), returns=1)
         rule.until(lambda: not broker.queue)
         with monkeypatch.context() as patch:
-            patch.setattr(intake.plan.parking, "adopt", refuse)
+            patch.setattr(intake.plan.retry_store, "add_untried", refuse)
             broker.add(range(5, 10), returns=1)
-            rule.gate.paused_by = None
+            rule.permit.update(paused_by=None)
             rule.until(lambda: intake.outlet.outage.is_certain)
         rule.until(lambda: len(service.delivered) == 10)
     assert service.delivered == list(range(10))

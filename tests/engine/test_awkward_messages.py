@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from bridge import Message
-from bridge.contracts import Delivery, Done, Retry, Unavailable
-from bridge.engine.outage import MAX_ROUND, Outage
+from bridge.contracts import Done
+from bridge.engine.outage import MAX_ROUND
+from bridge.engine.status import Stop
+from bridge.errors import Retry, Unavailable
 from tests.engine.flows import numbered, plain_sql
 from tests.engine.rig import Broker, Service, rig
 from tests.support import eventually
@@ -56,7 +57,7 @@ def test_a_message_that_the_store_refuses_in_every_form_stays_at_its_source_alon
         with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
             sql(REFUSE.format(event="INSERT", condition="1"))
         rule.until(lambda: list(broker.queue) == [0])
-        assert "stays at its source" in rule.workers[0].settlement.fault.reason
+        assert "stays at its source" in rule.workers[0]._settlement.recorder.fault.reason
         assert dict(rule.totals) == {"delivered": 2}
 
 
@@ -89,21 +90,12 @@ def test_a_worker_outlives_a_plugin_that_exits(site):
     broker.add([1])
     with rig(site, 'loop_delay = "50ms"', broker=broker, service=service) as rule:
         [worker] = rule.workers
-        worker.thread.start()
+        worker.start()
         try:
             eventually(lambda: service.delivered)
         finally:
-            worker.stop(time.monotonic() + 10)
-            worker.thread.join()
-
-
-def test_a_doubt_from_one_outage_costs_no_attempt_in_the_next():
-    early, late, outage, refusal = Delivery(Message()), Delivery(Message()), Outage(), Unavailable("503")
-    outage.note([late], refusal, 0)
-    outage.end(proven=True)
-    outage.note([early], refusal, 100)
-    outage.found_none(100, in_flight=False)
-    assert not outage.blames(late, refusal, blamed_before=False)
+            worker.send(Stop(time.monotonic() + 10))
+            worker.join(30)
 
 
 def test_a_service_that_is_down_is_not_sent_every_message_that_was_once_blamed(site):
@@ -114,5 +106,5 @@ def test_a_service_that_is_down_is_not_sent_every_message_that_was_once_blamed(s
         site.post("IN", numbered(300))
         with plain_sql(f"sqlite:///{site.folder}/bridge.db") as sql:
             sql("UPDATE bridge_messages SET state = 'retry', attempts = 1, history = :history", history=history)
-        rule.until(lambda: rule.workers[0].outlet.outage.is_certain)
+        rule.until(lambda: rule.workers[0]._outage.is_certain)
     assert len(tried) <= MAX_ROUND

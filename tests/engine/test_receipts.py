@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from bridge.contracts import Done, Retry
+from bridge.contracts import Done
 from bridge.engine.receipts import THROUGH_AFTER
+from bridge.errors import Retry
 from tests.engine.rig import Broker, Service, rig
 
 FAILOVER = 'mode = "failover"'

@@ -10,23 +10,14 @@ from hypothesis import strategies as st
 from bridge import Message
 from bridge.config import Rule
 from bridge.config.model import RuleSettings
-from bridge.contracts import (
-    NOT_STARTED,
-    Delivery,
-    Destination,
-    Done,
-    Down,
-    Reject,
-    Retry,
-    Source,
-    Unavailable,
-    Unconfirmed,
-)
+from bridge.contracts import NOT_STARTED, Delivery, Destination, Done, Source
 from bridge.engine.permit import Permit
 from bridge.engine.plan import Plan
 from bridge.engine.stats import RuleStats
 from bridge.engine.worker import Worker
+from bridge.errors import Down, Reject, Retry, Unavailable, Unconfirmed
 from bridge.transports.kit.acks import CumulativeAcks
+from bridge.transports.kit.writer import Writer
 
 TOTAL = 60
 
@@ -49,11 +40,14 @@ class World(Source):
         self.may_fail()
         self.unread = list(self.left)
 
-    def take(self, count, size):
+    def read(self, count, size):
         self.may_fail()
         taken = self.unread[: min(count, self.chance.randrange(8))]
         del self.unread[: len(taken)]
         return [Delivery(Message(b"", {"n": n}), (self.connection, n), 10, str(n)) for n in taken]
+
+    def check(self):
+        self.may_fail()
 
     def ack(self, deliveries):
         self.may_fail()
@@ -68,7 +62,7 @@ class World(Source):
     def drained(self):
         return not self.left
 
-    def park(self, failed, plain):
+    def record_failures(self, failed, plain):
         self.may_fail()
         self.parked |= {delivery.handle[1]: verdict for delivery, verdict in failed}
         return [True] * len(failed)
@@ -90,7 +84,7 @@ class Fickle(Destination):
     def recall(self):
         assert self.report, "recalled although it could not be opened"
 
-    def submit(self, deliveries):
+    def write(self, deliveries):
         self.in_flight += deliveries
 
     def answer_some(self):
@@ -114,20 +108,20 @@ def play(monkeypatch):
         world, clock = World(seed), [1000.0]
         destination = Fickle(world, setbacks)
         rule = Rule("r", "rules.r", RuleSettings(), "Q", None, None)
-        gate = Permit(rule, SimpleNamespace(token="t", fault=None), needs_holder=False)
-        gate.uninformed = False
-        worker = Worker(Plan(rule, gate, RuleStats("r", "i"), [world], destination, world, world))
+        permit = Permit(rule, SimpleNamespace(token="t", fault=None), needs_holder=False)
+        permit.update(is_known=True)
+        worker = Worker(Plan(rule, permit, RuleStats("r", "i"), [world], Writer(destination), world, world))
         with monkeypatch.context() as patch:
             patch.setattr("time.monotonic", lambda: clock[0])
             for turn in range(3000):
                 world.trouble = 0.1 * (turn < 150)
-                gate.paused_by = "test" if world.chance.random() < world.trouble else None
+                permit.update(paused_by="test" if world.chance.random() < world.trouble else None)
                 clock[0] += world.chance.choice([0.01, 1, 20])
                 worker._turn()
                 destination.answer_some()
-                if not (world.left or worker.window):
+                if not (world.left or worker._window):
                     break
-        assert (world.left, len(worker.window), worker.window.size) == ([], 0, 0)
+        assert (world.left, len(worker._window), worker._window.size) == ([], 0, 0)
         return world
 
     return play

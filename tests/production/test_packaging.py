@@ -12,15 +12,18 @@ from tests.site import COMMAND
 
 # A module may import from its own line and those above it.
 LAYERS = [
-    "values body",
-    "message",
+    "errors",
+    "common message",
     "contracts",
-    "background display log streams secrets spellings settings pool expressions filters",
+    "expressions",
     "store",
     "transports",
     "steps tasks",
     "config",
+    "registry",
     "engine",
+    "daemon",
+    "testing",
     "operations",
     "web",
     "cli",

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 from bridge.steps import STEPS, pipeline
 
 
@@ -10,6 +12,18 @@ def steps(*tables, folder="."):
     ]
 
 
+@contextmanager
+def unsplit(built):
+    """As `pipeline`, for steps that give one message, or None if they drop it."""
+
+    def only(message):
+        [result] = apply(message) or [None]
+        return result
+
+    with pipeline(built) as apply:
+        yield only
+
+
 def through(message, *tables, folder="."):
-    with pipeline(steps(*tables, folder=folder)) as apply:
+    with unsplit(steps(*tables, folder=folder)) as apply:
         return apply(message)

@@ -5,10 +5,10 @@ from decimal import Decimal
 import pytest
 
 from bridge import Message, Origin, Reject, Retry
-from bridge.contracts import Crash
-from bridge.steps import STEPS, pipeline
+from bridge.errors import Crash
+from bridge.steps import STEPS
 from bridge.tasks import TASKS
-from tests.steps.building import steps, through
+from tests.steps.building import steps, through, unsplit
 
 UPDATE = Message(
     b'{"Id": 12345678901234567890123, "Total": 19.90, "Fee": 0.00000001, "Kind": "VIP"}',
@@ -94,7 +94,7 @@ def step(message):
 
 def test_python_steps(tmp_path, capfd):
     (tmp_path / "steps.py").write_text(STEPS_PY)
-    with pipeline(steps({"python": "steps:step"}, {"set": {"after": 1}}, folder=tmp_path)) as apply:
+    with unsplit(steps({"python": "steps:step"}, {"set": {"after": 1}}, folder=tmp_path)) as apply:
         for body, kind, reason in [
             ("none", Reject, "must return the message"),
             ("ill-typed", Reject, "cannot travel"),

@@ -5,10 +5,9 @@ import sqlalchemy as sa
 
 from bridge import Message, Reject, Retry, Unavailable
 from bridge.common.secrets import Url
-from bridge.contracts import Down
-from bridge.steps import pipeline
+from bridge.errors import Down
 from bridge.store.database import create_engine
-from tests.steps.building import steps, through
+from tests.steps.building import steps, through, unsplit
 
 EVENT = Message('{"id": 17, "amount": 1.10}')
 
@@ -91,7 +90,7 @@ def crm(store_url):
 def test_a_row_that_comes_later(crm):
     keys, run = crm
     query = "SELECT name, credit, since FROM customers WHERE id = :id"
-    with pipeline(steps({**keys, "query": query})) as apply:
+    with unsplit(steps({**keys, "query": query})) as apply:
         with pytest.raises(Retry, match=r"^not there yet: no row"):
             apply(EVENT)
         run("INSERT INTO customers VALUES (17, 'Ann', 12.25, '2026-01-31')")
@@ -103,7 +102,7 @@ def test_a_row_that_comes_later(crm):
 
 def test_values_are_bound_and_rows_must_be_single(crm):
     keys, _ = crm
-    with pipeline(steps({**keys, "query": "SELECT id FROM customers WHERE name = :id AND name LIKE 'tw%'"})) as apply:
+    with unsplit(steps({**keys, "query": "SELECT id FROM customers WHERE name = :id AND name LIKE 'tw%'"})) as apply:
         with pytest.raises(Retry, match="no row"):
             apply(Message("""{"id": "x' OR '1' = '1"}"""))
         with pytest.raises(Reject, match="more than one row"):
@@ -125,7 +124,7 @@ def test_a_query_that_fails_is_no_fault_of_the_message(crm, query, cause):
 
 def test_a_value_that_postgresql_refuses(postgres):
     table = {"lookup": postgres.database(), "query": "SELECT 1 WHERE 1 = :id", "values": {"id": "body"}}
-    with pipeline(steps(table)) as apply:
+    with unsplit(steps(table)) as apply:
         for body in ('"abc"', r'"\u0000"'):
             with pytest.raises(Reject, match="refused a value"):
                 apply(Message(body))

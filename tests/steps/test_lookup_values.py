@@ -40,7 +40,7 @@ def test_lookups_through_pgbouncer_leave_its_sessions_as_they_were(postgres):
         table = {"lookup": url, "query": "SELECT :n + 1 AS n", "values": {"n": "body"}, "into": "body"}
         (step,) = steps(table)
         messages = [Message(str(number)) for number in range(60)]
-        assert hand_over(step.stage(4), messages) == [Done.DELIVERED] * 60
+        assert hand_over(step.pool(4), messages) == [Done.DELIVERED] * 60
         assert through(Message("41"), table).json() == {"n": 42}
         state = """
             SELECT current_setting('statement_timeout'), current_setting('intervalstyle'),

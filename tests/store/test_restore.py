@@ -12,7 +12,7 @@ import pytest
 
 from bridge import BridgeError, Message
 from bridge.common.secrets import Url
-from bridge.contracts import Down, Unavailable
+from bridge.errors import Down, Unavailable
 from bridge.store import lease as leases
 from bridge.store import watch
 from bridge.store.database import Database

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from bridge import Message
 from bridge.common.secrets import Url
-from bridge.contracts import Down, Reject
+from bridge.errors import Down, Reject
 from bridge.store import charset
 from bridge.store.database import Database, driver_of
 from bridge.store.postgres import connect

@@ -4,7 +4,7 @@ import queue
 
 import psutil
 
-from bridge.contracts import Delivery
+from bridge.contracts import Delivery, Destination
 from bridge.tasks import TASKS
 
 
@@ -26,7 +26,11 @@ class Driver:
         self.reports = queue.SimpleQueue()
 
     def __enter__(self):
-        self.destination.open(lambda batch, outcome: [self.reports.put((each, outcome)) for each in batch])
+        def report(batch, outcome):
+            for each in batch:
+                self.reports.put((each, outcome))
+
+        self.destination.open(*[report] if isinstance(self.destination, Destination) else [report, lambda: None])
         return self
 
     def __exit__(self, *error):
@@ -34,7 +38,7 @@ class Driver:
 
     def submit(self, *messages):
         deliveries = [Delivery(message, size=len(message.body or b"")) for message in messages]
-        self.destination.submit(deliveries)
+        self.destination.write(deliveries)
         return deliveries
 
     def outcomes(self, count):

@@ -5,7 +5,8 @@ import pytest
 
 from bridge import Message, Origin, Reject, Retry, Unavailable
 from bridge.common.secrets import redact
-from bridge.contracts import Crash, Done, Down
+from bridge.contracts import Done
+from bridge.errors import Crash, Down
 from tests.support import eventually, hand_over
 from tests.tasks.driving import Driver, is_gone, task
 

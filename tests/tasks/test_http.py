@@ -7,7 +7,8 @@ from email.utils import formatdate
 import pytest
 
 from bridge import Message, Reject, Retry, Unavailable
-from bridge.contracts import Done, Down
+from bridge.contracts import Done
+from bridge.errors import Down
 from bridge.tasks.http_headers import from_headers
 from tests.brokers.tls import certificates
 from tests.support import eventually, hand_over
@@ -24,7 +25,7 @@ def test_the_request(service):
     with Driver(task(http=f"{service.url}/in?a=b@c", method="put").destination(1)) as driver:
         (delivery,) = driver.submit(message)
         assert driver.reports.get(timeout=30) == (delivery, Done.DELIVERED)
-        driver.destination.submit([delivery])
+        driver.destination.write([delivery])
         assert driver.reports.get(timeout=30) == (delivery, Done.DELIVERED)
     (method, path, headers, body, client), (_, _, again, _, same_client) = service.seen
     assert (method, path, headers["Content-Type"]) == ("PUT", "/in?a=b@c", "image/jpeg")

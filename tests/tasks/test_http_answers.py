@@ -15,11 +15,10 @@ from hypothesis import strategies as st
 
 from bridge import Message, Reject, Retry, Unavailable
 from bridge.contracts import Done
-from bridge.steps import pipeline
 from bridge.tasks.http_headers import from_headers
 from bridge.tasks.http_response import Response
 from tests.brokers.tls import certificates
-from tests.steps.building import steps, through
+from tests.steps.building import steps, through, unsplit
 from tests.support import hand_over
 from tests.tasks.driving import Driver, task
 from tests.tasks.service import Request, Service
@@ -261,7 +260,7 @@ def test_each_lookup_gets_its_own_record_after_early_hints(service):
         request.reply(200, json.dumps(request.path).encode())
 
     service.answer = answer
-    with pipeline(steps({"lookup": service.url + "/{id}", "into": "body"})) as apply:
+    with unsplit(steps({"lookup": service.url + "/{id}", "into": "body"})) as apply:
         assert [apply(Message(id=name)).json() for name in ("alice", "bob", "eve")] == ["/alice", "/bob", "/eve"]
 
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from bridge import Message, Reject, Retry, Unavailable
-from bridge.contracts import Crash, Done, Down
-from bridge.steps import pipeline
-from tests.steps.building import steps
+from bridge.contracts import Done
+from bridge.errors import Crash, Down
+from tests.steps.building import steps, unsplit
 from tests.support import hand_over
 from tests.tasks.driving import Driver, task
 from tests.tasks.test_command import shell
@@ -89,7 +89,7 @@ def test_what_a_task_starts_changes_no_outcome(folder):
 
 
 def test_what_a_step_starts_changes_no_result(folder):
-    with pipeline(steps({"python": "tasks:handle"}, folder=folder)) as apply:
+    with unsplit(steps({"python": "tasks:handle"}, folder=folder)) as apply:
         for body in HARMLESS:
             assert apply(Message(body)) == Message(body)
             with pytest.raises(Retry, match="always"):

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from bridge import Message, Origin, Reject, Retry, Unavailable
-from bridge.contracts import NOT_STARTED, Crash, Done, Down
+from bridge.contracts import NOT_STARTED, Done
+from bridge.errors import Crash, Down
 from tests.support import eventually, hand_over
 from tests.tasks.driving import Driver, is_gone, task
 

@@ -15,7 +15,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given, settings
 
-from bridge.contracts import WINDOW, WINDOW_BYTES, BridgeError, Delivery, Done, Down, Reject, Unconfirmed
+from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery, Done
+from bridge.errors import BridgeError, Down, Reject, Unconfirmed
 from bridge.message import Message, Origin
 from tests.brokers import Missing, Proxy, certificates
 from tests.brokers.base import free_port
@@ -225,7 +226,7 @@ def test_many_queues_share_connections_and_leave_one_by_one(broker, name):
         for target in targets:
             stack.enter_context(closing(destination := target.destination()))
             destination.open(lambda deliveries, outcome: None)
-            destination.submit([Delivery(Message(target.name))])
+            destination.write([Delivery(Message(target.name))])
         taken = [take(1) for take in takes]
         assert [each[0].message.text() for each in taken] == [target.name for target in targets]
         reading_over = 60 if broker.name == "artemis" else 2
@@ -328,8 +329,8 @@ def test_only_a_receipt_confirms(receipts, expected):
         threading.Thread(target=serve, daemon=True).start()
         with closing(make_queue(f"stomp://127.0.0.1:{server.getsockname()[1]}", "a").destination()) as destination:
             destination.open(lambda deliveries, outcome: [reports.put(type(outcome)) for _ in deliveries])
-            destination.submit([Delivery(message) for message in numbered(2)])
-            destination.submit([Delivery(message) for message in numbered(3)])
+            destination.write([Delivery(message) for message in numbered(2)])
+            destination.write([Delivery(message) for message in numbered(3)])
             submitted.set()
             assert [reports.get(timeout=10) for _ in range(5)] == expected
             with pytest.raises(Down, match=r"^queues\.Q: "):

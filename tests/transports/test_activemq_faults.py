@@ -12,12 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bridge.contracts import WINDOW_BYTES, ConfigError, Delivery, Down, Reject
+from bridge.contracts import WINDOW_BYTES, Delivery
+from bridge.errors import ConfigError, Down, Reject
 from bridge.message import MAX_BODY, Message, Origin
 from bridge.transports.activemq import compression, mapping
 from bridge.transports.activemq.subscription import is_redelivered
 from bridge.transports.activemq.versions import Server
-from bridge.transports.queue import SourceContext
+from bridge.transports.context import TransportContext
 from tests.brokers import NewerArtemis, Proxy
 from tests.brokers.activemq import FarActiveMQ
 from tests.clients import ActiveMQClient, ArtemisClient, Plain
@@ -27,7 +28,7 @@ from tests.transports.test_artemis_routing import Admin
 from tests.transports.test_stomp import broker, consume, drain, numbered, numbers, plain_url, post, url  # noqa: F401
 from tests.transports.test_stomp_jms import STREAM, bodies, jms, text  # noqa: F401
 
-CONTEXT = SourceContext("copy", None)
+CONTEXT = TransportContext("copy", None)
 
 
 def copy_rule(address, name, more=""):
@@ -70,12 +71,12 @@ def test_a_lost_connection_puts_artemis_messages_at_risk_and_a_clean_stop_does_n
 
             def secure():
                 """The broker counts a delivery for the first message at least, and as a rule for all that we had."""
-                secured.extend(batch := source.take_at_risk(WINDOW_BYTES))
+                secured.extend(batch := source.read_at_risk(WINDOW_BYTES))
                 source.ack(batch)
                 return any(not is_redelivered(frame) for frame in list(source._intake.current().inbox))
 
             eventually(secure, 60)
-            assert source.take_at_risk(WINDOW_BYTES) == []
+            assert source.read_at_risk(WINDOW_BYTES) == []
             rest = consume(source)
     assert secured and all(each.at_risk for each in secured) and not any(each.at_risk for each in rest)
     assert numbers(secured + rest) == list(range(21))
@@ -206,7 +207,7 @@ def test_an_ordered_source_keeps_the_order_of_what_larger_prefetches_gave_back(b
     "expression", ["parameters.JMSXGroupID", 'to_string(parameters."JMSXGroupID")', "parameters.JMSCorrelationID"]
 )
 def test_a_group_by_on_a_hidden_header_is_refused(expression):
-    target, context = make_queue("stomp://127.0.0.1:1", "a"), SourceContext("orders", None, True, expression)
+    target, context = make_queue("stomp://127.0.0.1:1", "a"), TransportContext("orders", None, True, expression)
     for use in target.source_for, target.check_source:
         with pytest.raises(ConfigError, match=r"^rules\.orders\.group_by: ActiveMQ never shows JMS"):
             use(context)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from bridge.contracts import Down
+from bridge.errors import Down
 from bridge.message import Message, Origin, to_millis
 from bridge.transports.activemq.connection import Link
 from bridge.transports.activemq.frames import Broken

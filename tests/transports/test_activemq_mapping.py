@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.message import Failure, Message, Origin
 from bridge.transports.activemq import mapping
 from bridge.transports.activemq.frames import Broken, Reader

@@ -6,10 +6,11 @@ from contextlib import closing
 
 import pytest
 
-from bridge.contracts import BridgeError, Delivery, Done, Down
+from bridge.contracts import Delivery, Done
+from bridge.errors import BridgeError, Down
 from bridge.transports.activemq.connection import private_connection
 from bridge.transports.activemq.management import managing
-from bridge.transports.queue import SourceContext
+from bridge.transports.context import TransportContext
 from tests.support import eventually, hand_over, make_queue, reading
 from tests.transports.test_stomp import drain, numbered, numbers, plain_url, post
 
@@ -152,7 +153,7 @@ def test_a_change_under_a_running_destination_loses_nothing(artemis, admin, name
     reports = queue.SimpleQueue()
 
     def send():
-        destination.submit([Delivery(message) for message in numbered(5)])
+        destination.write([Delivery(message) for message in numbered(5)])
         return reports.get(timeout=30)
 
     with closing(target.destination()) as destination:
@@ -202,12 +203,12 @@ def test_check_warns_of_each_setting_that_discards(artemis, admin, name):
     target = make_queue(artemis.url, name)
     warnings = "\n".join(target.check_destination())
     assert all(word in warnings for word in ("DROP", "ring queue", "last-value queue", "not durable"))
-    assert "no dead-letter address" in "\n".join(target.check_source(SourceContext("copy", None)))
+    assert "no dead-letter address" in "\n".join(target.check_source(TransportContext("copy", None)))
     assert admin.count(name) == 0
 
 
 def test_check_tries_the_rights_of_the_login(artemis, name):
-    context, plain = SourceContext("copy", None, exclusive=True), plain_url(artemis)
+    context, plain = TransportContext("copy", None, exclusive=True), plain_url(artemis)
     unverified = {"verify_text": False, "verify_routing": False}
     for check, fault in (
         (lambda: make_queue(plain, name).check_source(context), "manage permission"),

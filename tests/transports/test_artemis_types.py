@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from bridge.contracts import Down, Unavailable
+from bridge.errors import Down, Unavailable
 from bridge.transports.activemq.artemis import Counters, Impostors
 from tests.brokers import Missing, Proxy
 from tests.support import eventually, make_queue, reading

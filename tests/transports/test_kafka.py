@@ -19,7 +19,8 @@ from confluent_kafka.admin import AdminClient, NewPartitions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge.contracts import NOT_STARTED, WINDOW_BYTES, ConfigError, Delivery, Done, Down, Reject, Unconfirmed
+from bridge.contracts import NOT_STARTED, WINDOW_BYTES, Delivery, Done
+from bridge.errors import ConfigError, Down, Reject, Unconfirmed
 from bridge.message import Message, Origin, from_json, to_json
 from bridge.transports.kafka import cluster, member
 from tests.brokers import certificates
@@ -114,7 +115,7 @@ def test_any_message_survives_the_broker(topic):
         @settings(max_examples=25)
         @given(st.lists(messages, min_size=1, max_size=4))
         def trip(sent):
-            destination.submit([Delivery(message) for message in sent])
+            destination.write([Delivery(message) for message in sent])
             assert [exact(delivery.message) for delivery in take(len(sent))] == list(map(exact, sent))
 
         trip()
@@ -216,11 +217,11 @@ def test_a_full_producer_queue_only_slows_intake(kafka, topic):
     deliveries = [Delivery(Message(body)) for body in numbers(60)]
     with writing(q) as (destination, reports):
         with frozen(kafka):
-            destination.submit(deliveries)
+            destination.write(deliveries)
             destination.recall()
             assert reports == [(delivery, NOT_STARTED) for delivery in deliveries[10:]]
             reports.clear()
-            destination.submit(deliveries[10:])
+            destination.write(deliveries[10:])
             assert reports == []
         eventually(lambda: len(reports) == 60)
     assert reports == [(delivery, Done.DELIVERED) for delivery in deliveries]
@@ -496,7 +497,7 @@ def test_a_broker_that_goes_silent_is_down_on_both_sides(kafka, topic, monkeypat
     with closing(q.source()) as source, writing(q) as (destination, reports):
         source.open(lambda: woken.put(True))
         with frozen(kafka):
-            destination.submit([Delivery(Message())])
+            destination.write([Delivery(Message())])
             assert woken.get(timeout=30)
             assert (
                 raised(lambda: source.take(0, 0))

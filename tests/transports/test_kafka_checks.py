@@ -4,7 +4,8 @@ import pytest
 from confluent_kafka.admin import AclBinding, AclOperation, AclPermissionType, AdminClient, ResourcePatternType
 from confluent_kafka.admin import ResourceType as Resource
 
-from bridge.contracts import Delivery, Unconfirmed
+from bridge.contracts import Delivery
+from bridge.errors import Unconfirmed
 from bridge.message import Message
 from bridge.transports.kafka import cluster, destination, keeper
 from bridge.transports.kafka.checks import risks

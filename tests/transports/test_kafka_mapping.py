@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from bridge.common import values
 from bridge.common.secrets import redact
 from bridge.config import load
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 from bridge.message import Failure, Message, Origin, from_json, to_json
 from bridge.transports.kafka import KafkaQueue
 from bridge.transports.kafka.mapping import decode, encode

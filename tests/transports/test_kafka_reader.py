@@ -11,15 +11,15 @@ from confluent_kafka import Consumer, Producer
 from confluent_kafka.admin import AdminClient, NewPartitions
 
 from bridge.common.secrets import Url
-from bridge.contracts import BridgeError, ConfigError
+from bridge.errors import BridgeError, ConfigError
 from bridge.store import schema
 from bridge.store.database import Database
 from bridge.store.positions import Position, Reader
+from bridge.transports.context import TransportContext
 from bridge.transports.kafka.cluster import Span, connected
 from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.partition import Partition
 from bridge.transports.kafka.seek import seek
-from bridge.transports.queue import SourceContext
 from tests.support import eventually, make_queue, reading
 from tests.transports.kafka_admin import commit_of, delete_group, delete_records, recreate, set_offset
 from tests.transports.test_kafka import bodies, committed, numbers, plain, put, raised
@@ -43,7 +43,7 @@ def open_store(folder):
 def read(q, folder):
     """Runs a source on the store in this folder until it is drained, and returns what it gave."""
     with open_store(folder) as store:
-        source, taken = q.source_for(SourceContext("rule", store)), []
+        source, taken = q.source_for(TransportContext("rule", store)), []
 
         def is_drained():
             deliveries = source.take(1000, 2**20)
@@ -116,7 +116,7 @@ def test_a_store_that_is_restored_under_a_running_source_is_noticed(topic, tmp_p
     q = topic()
     put(q, numbers(3))
     with open_store(tmp_path) as store:
-        source = q.source_for(SourceContext("rule", store))
+        source = q.source_for(TransportContext("rule", store))
         with reading(source) as take:
             source.ack(take(3))
             eventually(lambda: '"revision":2' in commit_of(q).metadata)
@@ -174,7 +174,7 @@ def test_neither_a_reset_nor_a_seek_hides_records_that_were_deleted_unread(topic
     put(q, numbers(3, 7))
     delete_records(q, 9)
     with open_store(tmp_path) as store:
-        seek(Locator(q, SourceContext("rule", store)), "earliest", 30)
+        seek(Locator(q, TransportContext("rule", store)), "earliest", 30)
     assert (bodies(read(q, tmp_path)), skipped(tmp_path)) == ([b"9"], [5])
 
 
@@ -236,7 +236,7 @@ def test_seek_refuses_while_another_program_reads_in_the_group(site, topic):
 
 def test_without_the_store_a_group_with_no_commit_waits(topic, tmp_path):
     q = topic(start="latest")
-    with open_store(tmp_path / "missing") as store, closing(q.source_for(SourceContext("rule", store))) as source:
+    with open_store(tmp_path / "missing") as store, closing(q.source_for(TransportContext("rule", store))) as source:
         assert "only the store can tell" in raised(lambda: source.open(lambda: None))
 
 
@@ -244,7 +244,7 @@ def test_records_that_were_unread_when_their_topic_was_deleted_raise_the_alert(k
     q = topic()
     put(q, numbers(5))
     with open_store(tmp_path) as store:
-        source = q.source_for(SourceContext("rule", store))
+        source = q.source_for(TransportContext("rule", store))
         with reading(source) as take:
             source.ack(take(2))
             assert source.backlog() == 3
@@ -260,7 +260,7 @@ def test_a_deleted_topic_raises_the_alert_before_it_is_made_again(topic, tmp_pat
     q = topic()
     put(q, numbers(5))
     with open_store(tmp_path) as store:
-        source = q.source_for(SourceContext("rule", store))
+        source = q.source_for(TransportContext("rule", store))
         with reading(source) as take:
             source.ack(take(2))
             admin = AdminClient(plain(q))
@@ -282,8 +282,8 @@ def test_a_partition_is_never_assigned_outside_its_log(offset, assigned_at, lost
 def test_two_rules_cannot_share_a_group_by_spelling_the_cluster_differently(topic, tmp_path):
     q = topic()
     respelt = make_queue(str(q.url).replace("127.0.0.1", "localhost"), q.name)
-    with open_store(tmp_path) as store, reading(q.source_for(SourceContext("one", store))):
-        second = respelt.source_for(SourceContext("two", store))
+    with open_store(tmp_path) as store, reading(q.source_for(TransportContext("one", store))):
+        second = respelt.source_for(TransportContext("two", store))
         assert "rules one and two would compete" in raised(lambda: second.open(lambda: None))
 
 

@@ -17,18 +17,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge.contracts import (
-    WINDOW,
-    WINDOW_BYTES,
-    BridgeError,
-    Delivery,
-    Done,
-    Down,
-    Reject,
-    Retry,
-    Unavailable,
-    Unconfirmed,
-)
+from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery, Done
+from bridge.errors import BridgeError, Down, Reject, Retry, Unavailable, Unconfirmed
 from bridge.message import Message, Origin
 from bridge.transports.rabbitmq.queues import lock
 from tests.brokers import Proxy, certificates
@@ -100,7 +90,7 @@ def writing(destination):
     reports = queue.SimpleQueue()
 
     def send(deliveries):
-        destination.submit(deliveries)
+        destination.write(deliveries)
         outcomes = {}
         while len(outcomes) < len(deliveries):
             batch, outcome = reports.get(timeout=30)

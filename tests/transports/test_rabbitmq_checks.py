@@ -3,16 +3,17 @@
 import pika
 import pytest
 
-from bridge.contracts import BridgeError, Done
+from bridge.contracts import Done
+from bridge.errors import BridgeError
 from bridge.message import Message
-from bridge.transports.queue import SourceContext
+from bridge.transports.context import TransportContext
 from tests.support import eventually, hand_over, make_queue, reading
 from tests.transports import test_amqp
 from tests.transports.test_amqp import fill, outage
 
 pytestmark = test_amqp.pytestmark
 plain, make = test_amqp.plain, test_amqp.make
-SHARED, ORDERED = SourceContext("work", None), SourceContext("work", None, exclusive=True)
+SHARED, ORDERED = TransportContext("work", None), TransportContext("work", None, exclusive=True)
 
 
 def exists(plain, kind, name):

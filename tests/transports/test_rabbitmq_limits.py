@@ -7,8 +7,9 @@ from contextlib import closing
 import pika
 import pytest
 
-from bridge.contracts import WINDOW_BYTES, BridgeError, Down
-from bridge.transports.queue import SourceContext
+from bridge.contracts import WINDOW_BYTES
+from bridge.errors import BridgeError, Down
+from bridge.transports.context import TransportContext
 from tests.brokers import Missing
 from tests.brokers.rabbitmq import RabbitMQ3, release
 from tests.released import released
@@ -89,7 +90,7 @@ def test_a_queue_that_0_1_0_made_on_rabbitmq_3_is_named_and_loses_nothing(site, 
         site.cli("post", "IN", "--jsonl", "-", stdin="".join(f'{{"body": "{n}"}}\n' for n in range(200)))
     warning = f"queue '{name}' has x-delivery-limit = -1"
     queue = make_queue(rabbitmq3.url, name)
-    assert warning in queue.check_source(SourceContext("work", None))[0] and warning in queue.check_destination()[0]
+    assert warning in queue.check_source(TransportContext("work", None))[0] and warning in queue.check_destination()[0]
     with pytest.raises(BridgeError, match="not a classic queue"):
         next(queue.peek())
     assert queue.probe() == 200
@@ -136,10 +137,10 @@ def test_what_another_reader_returns_into_the_prefetch_is_offered_for_securing(r
             assert not any(delivery.at_risk for delivery in take_other(40))
             source.want(4)
             assert source.take(1, 1) == []
-        first = eventually(lambda: source.take_at_risk(WINDOW_BYTES))
+        first = eventually(lambda: source.read_at_risk(WINDOW_BYTES))
         source.ack(first)
         source.stop_receiving()
-        secured = first + source.take_at_risk(WINDOW_BYTES)
+        secured = first + source.read_at_risk(WINDOW_BYTES)
         source.ack(secured[len(first) :])
         assert all(delivery.at_risk for delivery in secured) and len(secured) < 40
         with pytest.raises(AssertionError, match="got 0 of 1"):
@@ -190,12 +191,12 @@ def looks_without_using_a_delivery(broker, name):
     fill(quorum := declare(broker, name, delivery_limit=0), 2)
     with pytest.raises(BridgeError, match="not a classic queue"):
         next(quorum.peek())
-    assert "x-delivery-limit = 0" in quorum.check_source(SourceContext("work", None, exclusive=True))[0]
+    assert "x-delivery-limit = 0" in quorum.check_source(TransportContext("work", None, exclusive=True))[0]
     assert quorum.check_destination() and quorum.probe() == 2
     fill(classic := make_queue(broker.url, name + "classic"), 2)
     assert [message.body for message in classic.peek()] == [b"0", b"1"]
     stream = declare(broker, name + "stream", queue_type="stream")
-    for attempt in lambda: consume(stream, 1), lambda: stream.check_source(SourceContext("work", None)):
+    for attempt in lambda: consume(stream, 1), lambda: stream.check_source(TransportContext("work", None)):
         with pytest.raises(BridgeError, match=r"rabbit_stream_queue|is a stream"):
             attempt()
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pika import frame, spec
 from pydantic import ValidationError
 
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.message import Failure, Message, Origin
 from bridge.transports.rabbitmq import RabbitMQQueue, mapping, wire
 from tests.support import make_queue

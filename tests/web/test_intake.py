@@ -12,7 +12,7 @@ import pytest
 import urllib3
 
 from bridge import Message
-from bridge.contracts import Down
+from bridge.errors import Down
 from bridge.operations.post import prepare
 from bridge.operations.receipts import Receipts
 from bridge.tasks.http_headers import to_headers

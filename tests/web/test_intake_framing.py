@@ -6,8 +6,10 @@ import socket
 import pytest
 
 from bridge import Message
-from bridge.contracts import NOT_STARTED, DeliveryError, Destination, Done
+from bridge.contracts import NOT_STARTED, Destination, Done
+from bridge.errors import DeliveryError
 from bridge.operations.post import Poster, prepare
+from bridge.transports.kit.writer import Writer
 from tests.web.client import SECRETS
 
 
@@ -81,7 +83,7 @@ class Answering(Destination):
     def open(self, report):
         self.report = report
 
-    def submit(self, deliveries):
+    def write(self, deliveries):
         self.report(deliveries, self.outcome)
 
     def close(self):
@@ -90,7 +92,7 @@ class Answering(Destination):
 
 @pytest.mark.parametrize("outcome", [NOT_STARTED, None, "delivered"])
 def test_only_done_confirms_a_post(outcome):
-    poster, delivery = Poster(destination := Answering(outcome)), prepare(Message(b"x"))
+    poster, delivery = Poster(Writer(destination := Answering(outcome))), prepare(Message(b"x"))
     assert isinstance(poster.post_each([delivery])[delivery], DeliveryError)
     with pytest.raises(DeliveryError):
         poster.submit([delivery]).result(30)

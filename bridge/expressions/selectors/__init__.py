@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import PlainValidator
 
 from bridge.common.settings import TEXT_SCHEMA
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.expressions.expression import Compiled, refuse_variables
 from bridge.expressions.selectors.compiler import compile_filter
 from bridge.expressions.selectors.contradictions import is_never_true

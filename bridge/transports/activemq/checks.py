@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
-from bridge.contracts import Down
+from bridge.errors import Down
 from bridge.transports.activemq import artemis, classic, routing
 from bridge.transports.activemq.connection import Connection, Refused, as_outage, private_connection, require_sound
 from bridge.transports.activemq.frames import Broken
 from bridge.transports.activemq.management import RIGHTS, Management, managing
 from bridge.transports.activemq.routing import BrokerQueue, Route
 from bridge.transports.activemq.settings import ActiveMQQueue, Role
-from bridge.transports.queue import SourceContext
+from bridge.transports.context import TransportContext
 
 
 def probe(settings: ActiveMQQueue) -> None:
@@ -18,7 +18,7 @@ def probe(settings: ActiveMQQueue) -> None:
         pass
 
 
-def check_source(settings: ActiveMQQueue, context: SourceContext) -> list[str]:
+def check_source(settings: ActiveMQQueue, context: TransportContext) -> list[str]:
     with as_outage(settings):
         require_sound(settings, "source")
         with private_connection(settings) as connection:
@@ -62,7 +62,7 @@ def check_destination(settings: ActiveMQQueue) -> list[str]:
             return warnings
 
 
-def _check_artemis_source(connection: Connection, settings: ActiveMQQueue, context: SourceContext) -> list[str]:
+def _check_artemis_source(connection: Connection, settings: ActiveMQQueue, context: TransportContext) -> list[str]:
     route, exists, rival = routing.as_written(settings), False, None
     try:
         with private_connection(settings) as other:

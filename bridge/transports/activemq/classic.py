@@ -9,7 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from bridge.common import values
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.message import Message, Origin
 from bridge.transports.activemq import mapping
 from bridge.transports.activemq.connection import (

@@ -5,7 +5,8 @@ The size that the producer stated for the whole body tells the two apart.
 """
 
 from bridge.common.body import MAX_BODY, Encoding, UnreadableBody
-from bridge.contracts import Delivery, Reject
+from bridge.contracts import Delivery
+from bridge.errors import Reject
 
 MARK = "_AMQ_LARGE_COMPRESSED"
 SIZE = "_AMQ_LARGE_SIZE"

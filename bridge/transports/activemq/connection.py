@@ -14,7 +14,7 @@ from stomp.utils import calculate_heartbeats
 
 from bridge.common.secrets import Address, redact
 from bridge.common.settings import Tls
-from bridge.contracts import ConfigError, Down
+from bridge.errors import ConfigError, Down
 from bridge.transports.activemq.frames import Broken, Frame, Reader
 from bridge.transports.activemq.settings import ActiveMQQueue, Role
 from bridge.transports.activemq.versions import Server

@@ -7,18 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from bridge.contracts import (
-    NOT_STARTED,
-    Delivery,
-    Destination,
-    Done,
-    Down,
-    Outcome,
-    Reject,
-    Report,
-    Unavailable,
-    Unconfirmed,
-)
+from bridge.contracts import NOT_STARTED, Delivery, Destination, Done, Limits, Outcome, Report
+from bridge.errors import Down, Reject, Unavailable, Unconfirmed
 from bridge.transports.activemq import mapping, routing
 from bridge.transports.activemq.connection import Connection, Link, Refused, as_outage, complaint, require_sound
 from bridge.transports.activemq.frames import Broken, Frame, escape
@@ -59,6 +49,7 @@ class ActiveMQDestination(Destination):
 
     def __init__(self, settings: ActiveMQQueue) -> None:
         self._settings = settings
+        self.limits = Limits(stall_timeout=max(30.0, settings.send_timeout + 5))
         self._link = Link(settings, "produce")
         self._lock = threading.Lock()
         self._connection: Connection | None = None
@@ -91,7 +82,7 @@ class ActiveMQDestination(Destination):
         else:
             self._opening = f"SEND\ndestination:{escape(settings.address())}\n"
 
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
+    def write(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
             self._waiting.extend(deliveries)
             self._advance()
@@ -103,9 +94,6 @@ class ActiveMQDestination(Destination):
     def check(self) -> None:
         if fault := self._fault or (self._connection and self._connection.wire.fault):
             raise Down(f"{self._settings.key}: {fault}")
-
-    def patience(self) -> float:
-        return max(30.0, self._settings.send_timeout + 5)
 
     def close(self) -> None:
         with self._lock:

@@ -8,7 +8,7 @@ from time import time
 from typing import Any
 
 from bridge.common import values
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.message import Message, Origin, from_millis, to_millis
 from bridge.transports.activemq.frames import REPEAT, escape
 from bridge.transports.kit import envelope

@@ -7,10 +7,12 @@ from typing import Literal
 from pydantic import Field
 
 from bridge.common.settings import Duration, Size, Text, Tls
-from bridge.contracts import ConfigError, Destination, Source
+from bridge.contracts import Destination, Source
+from bridge.errors import ConfigError
 from bridge.message import MAX_BODY, Message
 from bridge.transports.activemq import groups
-from bridge.transports.queue import Queue, SourceContext
+from bridge.transports.context import TransportContext
+from bridge.transports.queue import Capabilities, Queue
 
 Role = Literal["source", "destination"]
 
@@ -20,6 +22,8 @@ _URI = re.compile(r"(queue|topic|temp-queue|temp-topic)://(.*)")
 
 
 class ActiveMQQueue(Queue):
+    capabilities = Capabilities(identity=True, order=True, exclusive=True)
+
     tls: Tls | None = Field(None, description="Certificates for stomp+ssl; default: trust the system's CAs")
     topic: Text | None = Field(None, description="A topic on the broker, in place of a queue")
     subscription: Text | None = Field(None, description="Name of the durable subscription that reads the topic")
@@ -69,44 +73,41 @@ class ActiveMQQueue(Queue):
         prefix = "" if artemis else "/queue/" if self.topic is None else "/topic/"
         return prefix + self.physical_name
 
-    def source(self, *, exclusive: bool = False) -> Source:
+    def source(self, context: TransportContext) -> Source:
         from bridge.transports.activemq.source import ActiveMQSource
 
-        return ActiveMQSource(self, exclusive)
-
-    def source_for(self, context: SourceContext) -> Source:
         self._require_visible_groups(context)
-        return super().source_for(context)
+        return ActiveMQSource(self, context.exclusive)
 
     def group_by_fault(self, expression: str) -> str | None:
         return groups.fault(expression)
 
-    def _require_visible_groups(self, context: SourceContext) -> None:
+    def _require_visible_groups(self, context: TransportContext) -> None:
         if context.group_by and (fault := self.group_by_fault(context.group_by)):
             raise ConfigError(f"rules.{context.rule}.group_by: {fault}")
 
-    def destination(self) -> Destination:
+    def destination(self, context: TransportContext) -> Destination:
         from bridge.transports.activemq.destination import ActiveMQDestination
 
         return ActiveMQDestination(self)
 
-    def peek(self) -> Iterator[Message]:
+    def peek(self, context: TransportContext) -> Iterator[Message]:
         from bridge.transports.activemq.classic import peek
 
         return peek(self)
 
-    def probe(self) -> None:
+    def probe(self, context: TransportContext) -> None:
         from bridge.transports.activemq import checks
 
         checks.probe(self)
 
-    def check_source(self, context: SourceContext) -> list[str]:
+    def check_source(self, context: TransportContext) -> list[str]:
         from bridge.transports.activemq import checks
 
         self._require_visible_groups(context)
         return [f"{self.key}: {warning}" for warning in checks.check_source(self, context)]
 
-    def check_destination(self) -> list[str]:
+    def check_destination(self, context: TransportContext) -> list[str]:
         from bridge.transports.activemq import checks
 
         return [f"{self.key}: {warning}" for warning in checks.check_destination(self)]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from bridge.contracts import Delivery, Source, Unavailable
+from bridge.contracts import Delivery, Source
+from bridge.errors import Unavailable
 from bridge.message import Origin
 from bridge.transports.activemq import artemis, classic, compression, mapping, routing
 from bridge.transports.activemq.classic import Verdict
@@ -48,7 +49,7 @@ class ActiveMQSource(Source):
             self._intake = Intake(settings, self._exclusive, self._link, self._counters, self._route, wake)
             self._transform_breaks, self._transform_untried = self._transform_untried, False
             if self._wanted:
-                self.want(self._wanted)
+                self.set_prefetch(self._wanted)
             try:
                 self._intake.start()
             except Refused as error:
@@ -69,7 +70,7 @@ class ActiveMQSource(Source):
         self._counters.queue = self._route.queue
         self._counters.close()
 
-    def want(self, count: int) -> None:
+    def set_prefetch(self, count: int) -> None:
         self._wanted = max(1, count)
         if self._intake:
             self._intake.pace.wanted = self._wanted
@@ -78,7 +79,10 @@ class ActiveMQSource(Source):
     def _line_waits(self) -> bool:
         return self._exclusive and bool(self._held)
 
-    def take(self, count: int, size: int) -> list[Delivery]:
+    def check(self) -> None:
+        self.read(0, 0)
+
+    def read(self, count: int, size: int) -> list[Delivery]:
         with as_outage(self._settings):
             intake = self._opened()
             if self._line_waits:
@@ -87,7 +91,7 @@ class ActiveMQSource(Source):
             subscription = intake.ready(is_hungry=count > 0)
             return self._take_from(subscription, count, size) if subscription else []
 
-    def take_at_risk(self, size: int) -> list[Delivery]:
+    def read_at_risk(self, size: int) -> list[Delivery]:
         if self._intake and self._intake.on_artemis and not self._line_waits:
             for subscription in self._intake.subscriptions():
                 if count := subscription.count_at_risk():

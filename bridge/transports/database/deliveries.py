@@ -7,7 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from bridge.contracts import Delivery, Reject
+from bridge.contracts import Delivery
+from bridge.errors import Reject
 from bridge.message import Failure, Message, Origin, from_millis
 from bridge.store import rows
 from bridge.store.claims import CRASHES, CREATED_AT, FINGERPRINT, HISTORY, ID, PARAMETERS, Claimed
@@ -45,11 +46,6 @@ def last_kind(history: str | None) -> str | None:
     return str(tries[-1]["kind"]) if tries else None
 
 
-def was_blamed(delivery: Delivery) -> bool:
-    """Did its last try end in a refusal that looked like an outage, while other messages passed?"""
-    return last_kind(past_of(delivery).history) == "unavailable"
-
-
 def is_suspect(row: Any) -> bool:
     """Was it in work when an instance died? A task process that dies is known by its message, and needs no search."""
     return bool(row[CRASHES]) and last_kind(row[HISTORY]) != "crashed"
@@ -83,6 +79,7 @@ def failure_of(past: Claimed) -> Failure | None:
 
 def _recall_past(delivery: Delivery, past: Claimed, reading: Reading, database_id: str) -> None:
     message = delivery.message
+    delivery.crashes, delivery.was_blamed = past.crashes, last_kind(past.history) == "unavailable"
     if reading.dead:
         message.failure = failure_of(past)
         _lift_expiry(message)

@@ -5,7 +5,8 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any
 
-from bridge.contracts import NOT_STARTED, WINDOW, BridgeError, Delivery, DeliveryError, Done, Down, Reject, Report
+from bridge.contracts import WINDOW, BatchRefused, Delivery, Done, Report
+from bridge.errors import BridgeError, DeliveryError, Down, Reject
 from bridge.message import Message
 from bridge.store import enqueue, rows
 from bridge.store.database import Database
@@ -28,14 +29,14 @@ class RowDestination(Pool):
         with self.database.connect():
             super().open(report)
 
-    def window(self) -> int:
+    def _window(self) -> int:
         return WINDOW
 
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
+    def write(self, deliveries: Sequence[Delivery]) -> None:
         """Encodes on the caller's thread, while the database works on the batch before."""
         with suppress(Reject, ValueError, RecursionError):  # `deliver` meets it again, and finds whose it is
             self._encoded.update({delivery: self._prepare(delivery) for delivery in deliveries})
-        super().submit(deliveries)
+        super().write(deliveries)
 
     def _prepare(self, delivery: Delivery) -> tuple[Any, bytes | None]:
         return self.encode(delivery.message), enqueue.receipt_of(self.queue, delivery)
@@ -50,16 +51,11 @@ class RowDestination(Pool):
 
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         try:
-            new = self.write(batch)
+            new = self.commit(batch)
         except (Reject, ValueError, RecursionError) as error:
-            if len(batch) == 1:
-                return self.report(batch, error if isinstance(error, Reject) else Reject(f"cannot be stored: {error}"))
-            # One of them is at fault; halving finds it and lets the others in.
-            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-                if self._halted:
-                    self.report(half, NOT_STARTED)
-                else:
-                    self.deliver(half, consumer)
+            self.report(
+                batch, BatchRefused(error if isinstance(error, Reject) else Reject(f"cannot be stored: {error}"))
+            )
         except BridgeError as error:
             self.report(batch, error if isinstance(error, DeliveryError) else Down(str(error)))
         else:
@@ -68,7 +64,7 @@ class RowDestination(Pool):
             self.report(list(compress(batch, new)), Done.DELIVERED)
             self.report(list(compress(batch, (not is_new for is_new in new))), Done.DUPLICATE)
 
-    def write(self, batch: list[Delivery]) -> list[bool]:
+    def commit(self, batch: list[Delivery]) -> list[bool]:
         """Tells for each delivery whether it was new here."""
         encoded, keys = zip(*[self._encoded.pop(each, None) or self._prepare(each) for each in batch], strict=True)
         # One COPY is a transaction by itself, which saves two round trips.

@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import Any
 
 from bridge.common import values
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.message import Message
 from bridge.store import rows
 

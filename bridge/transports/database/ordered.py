@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.contracts import Delivery, Unavailable
+from bridge.contracts import Delivery
+from bridge.errors import Unavailable
 from bridge.store import claims, ordered
 from bridge.store.claims import ID, Wanted
 from bridge.store.failures import FailedAttempt
@@ -74,7 +75,7 @@ class GroupSource(_Ordered):
             group = ordered.group_of(self.database, row)
         start, self._start, self._hinted = self._start, group or "", True
         try:
-            return self.take(1, 1)
+            return self.read(1, 1)
         finally:
             self._start, self._hinted, self._found = start, True, True
 
@@ -123,10 +124,10 @@ class LineSource(_Ordered):
         self._finished: list[int] = []
         self._finish_at = 0.0
 
-    def take(self, count: int, size: int) -> list[Delivery]:
+    def read(self, count: int, size: int) -> list[Delivery]:
         if self._finished and time.monotonic() > self._finish_at:
             self._flush()
-        return super().take(0 if self._out else count, size)
+        return super().read(0 if self._out else count, size)
 
     def _next_rows(self, count: int, size: int) -> list[Any]:
         if not self._run:
@@ -148,17 +149,17 @@ class LineSource(_Ordered):
             self._finish(self._finished)
         self._finished, self._finish_at = [], time.monotonic() + FINISH_WITHIN
 
-    def fail(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
+    def record_failures(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
         self._flush()
-        changed = super().fail(failed, plain=plain)
+        changed = super().record_failures(failed, plain=plain)
         with suppress(Unavailable):  # then they are released with the next claim
             self._release([])
         return changed
 
-    def release(self, deliveries: Sequence[Delivery]) -> bool:
+    def release(self, deliveries: Sequence[Delivery]) -> None:
         with suppress(Unavailable):
             self._flush()
-        return super().release(deliveries)
+        super().release(deliveries)
 
     def _release(self, ids: Sequence[int]) -> None:
         """The rest of the run goes back too."""

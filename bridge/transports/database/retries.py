@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from bridge.contracts import Delivery, Unavailable, digest
+from bridge.contracts import Delivery, digest
+from bridge.errors import Unavailable
 from bridge.store import enqueue, handover, rows
 from bridge.store.failures import FailedAttempt
 from bridge.transports.database.deliveries import fingerprint_of, past_of
@@ -23,7 +24,7 @@ class RetryRows:
         self.keep = keep
         self.hop = hop
 
-    def park(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
+    def record_failures(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
         """Tells for each whether it got a row now. With `plain`, a field that has no stored form is kept as text."""
         parked = [(self._encode(d, plain), v.columns(fingerprint_of(d), past_of(d).history)) for d, v in failed]
         with self.database.transaction() as connection:
@@ -32,8 +33,8 @@ class RetryRows:
         self.source.expect([verdict.wait for _, verdict in failed])
         return new
 
-    def adopt(self, deliveries: Sequence[Delivery]) -> list[bool]:
-        """As `park`, but untried, so that they run under a claim."""
+    def add_untried(self, deliveries: Sequence[Delivery]) -> list[bool]:
+        """As `record_failures`, but untried, so that they run under a claim."""
         if fault := self.source.lease.fault:  # they can run without the store, so they must not wait for it
             raise Unavailable(fault)
         encoded = [(*self._encode(delivery, plain=False), fingerprint_of(delivery)) for delivery in deliveries]
@@ -43,10 +44,10 @@ class RetryRows:
         self.source.expect([0])
         return new
 
-    def end_receipts(self, keys: Sequence[bytes]) -> None:
+    def end_receipts(self, receipts: Sequence[bytes]) -> None:
         if fault := self.source.lease.fault:
             raise Unavailable(fault)
-        handover.end_receipts(self.database, keys)
+        handover.end_receipts(self.database, receipts)
 
     def _encode(self, delivery: Delivery, plain: bool) -> tuple[Any, ...]:
         message = delivery.taken.replace(hops=delivery.taken.hops - self.hop)  # it has not passed yet

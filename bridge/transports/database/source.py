@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from bridge.contracts import BridgeError, Delivery, Down, Reject, Source, Unavailable
+from bridge.contracts import Delivery, Source
+from bridge.errors import BridgeError, Down, Reject, Unavailable
 from bridge.store import claims, counts
 from bridge.store.claims import ID, Wanted
 from bridge.store.failures import FailedAttempt
@@ -61,7 +62,10 @@ class RowSource(Source):
         self.database.signals.add(self._reader)
         self.database.signals.on_due(0)
 
-    def take(self, count: int, size: int) -> list[Delivery]:
+    def check(self) -> None:
+        self.read(0, 0)
+
+    def read(self, count: int, size: int) -> list[Delivery]:
         if self.lease.token != self._token:
             raise Down(f"{self.database.url.key}: this instance lost its lease, and its claims with it")
         if self.lease.fault:
@@ -72,7 +76,7 @@ class RowSource(Source):
 
     @property
     def can_skip(self) -> bool:
-        """May `take_at` give a row ahead of those in front of it?"""
+        """May `read_at` give a row ahead of those in front of it?"""
         return not self.reading.in_order
 
     def span(self) -> tuple[int, int] | None:
@@ -80,15 +84,15 @@ class RowSource(Source):
         first = self._nearest(0, backward=False)
         return None if first is None else (first, max(first, self._nearest(LAST_ROW, backward=True) or first))
 
-    def take_at(self, row: int, *, backward: bool) -> list[Delivery]:
+    def read_at(self, number: int, *, backward: bool) -> tuple[int, Delivery] | None:
         """The one free row that is nearest to this number on that side, whatever is in front of it."""
-        found = self._nearest(row, backward=backward)
-        return [] if found is None else self._take_row(found)
+        found = self._nearest(number, backward=backward)
+        return next(((each.handle[ID], each) for each in ([] if found is None else self._take_row(found))), None)
 
     def _take_row(self, row: int) -> list[Delivery]:
         self._after, self._rewind_at, self._hinted = row - 1, inf, True
         try:
-            return self.take(1, 1)
+            return self.read(1, 1)
         finally:
             self._rewind_at = 0
 
@@ -150,10 +154,9 @@ class RowSource(Source):
             claims.finish(connection, token, self.queue, ids)
         self._forget(ids)
 
-    def release(self, deliveries: Sequence[Delivery]) -> bool:
+    def release(self, deliveries: Sequence[Delivery]) -> None:
         with suppress(Unavailable):  # then they are released with the next claim
             self._release([delivery.handle[ID] for delivery in deliveries])
-        return True
 
     def _release(self, ids: Sequence[int]) -> None:
         self._forget(ids)
@@ -162,7 +165,7 @@ class RowSource(Source):
             with self._asking() as token, self.database.write() as connection:
                 claims.release(connection, token, self.queue, ids)
 
-    def acquit(self, deliveries: Sequence[Delivery]) -> None:
+    def clear_suspicion(self, deliveries: Sequence[Delivery]) -> None:
         """A suspect among them is cleared, or no other row could be tried beside it."""
         if (row := self._suspect) in [delivery.handle[ID] for delivery in deliveries]:
             with self._asking() as token, self.database.write() as connection:
@@ -170,10 +173,11 @@ class RowSource(Source):
             self._suspect = None
             self.lease.alone.release()
 
-    def fail_in_place(self) -> Callable[..., list[bool]] | None:
-        return self.fail if self.reading.in_store and not self.reading.dead else None
+    @property
+    def keeps_failures(self) -> bool:
+        return self.reading.in_store and not self.reading.dead
 
-    def fail(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
+    def record_failures(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
         """Turns rows that this source gave into retries or dead letters, where they are. `plain` drops their history.
 
         Tells for each whether it was still this instance's. Raises Reject if the database refuses the values.

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bridge.contracts import WINDOW, BridgeError, Delivery, Reject
+from bridge.contracts import Delivery
+from bridge.errors import BridgeError, Reject
 from bridge.message import Message
 from bridge.store import counts, enqueue, rows
 from bridge.store.database import Database
@@ -48,18 +49,19 @@ class Stage(RowDestination):
             enqueue.add(self.database, connection, [row for row, _ in encoded], "fingerprint")
         return {self.queue}
 
-    def write(self, batch: list[Delivery]) -> list[bool]:
+    def commit(self, batch: list[Delivery]) -> list[bool]:
         with _as_refusal():
-            new = super().write(batch)
+            new = super().commit(batch)
         self._added += sum(new)  # after the commit: a count in between may see them twice, but cannot miss them
         return new
 
-    def window(self) -> int:
+    def room(self) -> int:
+        """How many more messages it takes now. Raises BridgeError."""
         if self._room() <= 0 and (started := time.monotonic()) > self._count_at:
             self._added_at_count = self._added
             self._counted = counts.live_up_to(self.database, self.queue, self.limit)
             self._count_at = started + 20 * (time.monotonic() - started)
-        return max(0, min(WINDOW, self._room()))
+        return max(0, self._room())
 
     def _room(self) -> int:
         return self.limit - self._counted - (self._added - self._added_at_count)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from bridge.common.display import span
-from bridge.contracts import Down
+from bridge.errors import Down
 from bridge.transports.kafka.client import code
 from bridge.transports.kafka.cluster import NO_TOPIC, Topic, as_down, connected
 from bridge.transports.kafka.locator import Locator

@@ -9,7 +9,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from bridge.common import log
 from bridge.common.secrets import redact
-from bridge.contracts import ConfigError
+from bridge.errors import ConfigError
 from bridge.transports.kafka.settings import KafkaQueue
 
 Client = TypeVar("Client")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
-from bridge.contracts import Down
+from bridge.errors import Down
 from bridge.transports.kafka.client import build, code, explain, start_thread
 from bridge.transports.kafka.group import Group
 from bridge.transports.kafka.settings import KafkaQueue

@@ -10,18 +10,8 @@ from functools import partial
 from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka import Message as Record
 
-from bridge.contracts import (
-    NOT_STARTED,
-    ConfigError,
-    Delivery,
-    Destination,
-    Done,
-    Down,
-    Outcome,
-    Reject,
-    Report,
-    Unconfirmed,
-)
+from bridge.contracts import NOT_STARTED, Delivery, Destination, Done, Limits, Outcome, Report
+from bridge.errors import ConfigError, Down, Reject, Unconfirmed
 from bridge.message import MAX_BODY, Message
 from bridge.transports.kafka.client import code, explain
 from bridge.transports.kafka.cluster import PATIENCE, Cluster, as_down, connected
@@ -40,6 +30,7 @@ _REFUSALS = (*_TOO_LARGE, KafkaError.INVALID_RECORD, KafkaError.INVALID_MSG, Kaf
 class KafkaDestination(Destination):
     def __init__(self, queue: KafkaQueue) -> None:
         self._queue = queue
+        self.limits = Limits(stall_timeout=queue.confirm_timeout + 10)
         self._held = ExitStack()
 
     def open(self, report: Report) -> None:
@@ -49,8 +40,8 @@ class KafkaDestination(Destination):
             held.callback(self._writer.stop)
             self._held = held.pop_all()
 
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
-        self._writer.submit(deliveries)
+    def write(self, deliveries: Sequence[Delivery]) -> None:
+        self._writer.write(deliveries)
 
     def recall(self) -> None:
         self._writer.recall()
@@ -61,9 +52,6 @@ class KafkaDestination(Destination):
 
     def close(self) -> None:
         self._held.close()
-
-    def patience(self) -> float:
-        return self._queue.confirm_timeout + 10
 
 
 class _Writer:
@@ -110,7 +98,7 @@ class _Writer:
     def fault(self) -> str | None:
         return self._fault or self._cluster.fault or self._sender.fault or (self._single and self._single.fault) or None
 
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
+    def write(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
             self._deadlines.update(dict.fromkeys(deliveries, time.monotonic() + self._queue.confirm_timeout))
             self._waiting += deliveries

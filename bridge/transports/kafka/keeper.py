@@ -8,7 +8,7 @@ from contextlib import suppress
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from bridge.common.supervisor import in_background
-from bridge.contracts import BridgeError, Down
+from bridge.errors import BridgeError, Down
 from bridge.store.positions import Position, Saved
 from bridge.transports.kafka.client import DENIED
 from bridge.transports.kafka.cluster import checked

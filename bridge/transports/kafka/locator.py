@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from bridge.common import log
 from bridge.common.supervisor import in_background
-from bridge.contracts import BridgeError, Down
+from bridge.errors import BridgeError, Down
 from bridge.store import positions
 from bridge.store.database import NoStore
 from bridge.store.positions import Past, Position, Reader, Saved
+from bridge.transports.context import TransportContext
 from bridge.transports.kafka.cluster import PATIENCE, Cluster, Span, Topic
 from bridge.transports.kafka.resume import marked, marker_of, reset, resume
 from bridge.transports.kafka.settings import KafkaQueue
-from bridge.transports.queue import SourceContext
 
 STORE_TIMEOUT = 2.0  # seconds to wait for the store where reading can go on without it
 
@@ -40,7 +40,7 @@ class Locator:
     Methods raise KafkaException or BridgeError. Without a context there is no store, and only the commits count.
     """
 
-    def __init__(self, queue: KafkaQueue, context: SourceContext | None) -> None:
+    def __init__(self, queue: KafkaQueue, context: TransportContext | None) -> None:
         self.queue = queue
         self.context = context
         self.left_unread = "", 0  # a topic id, and how much of that topic was unread when the source last closed
@@ -94,7 +94,10 @@ class Locator:
             return False
         can_do_without |= self._past is not None
         asked = in_background(
-            lambda: (positions.past(context.store, reader, context.rule), positions.load(context.store, reader))
+            lambda: (
+                positions.past(context.store, reader, context.rule),
+                positions.load(context.store, reader),
+            )
         )
         try:
             self._past, self._saved[reader] = asked.result(STORE_TIMEOUT if can_do_without else PATIENCE)

@@ -9,7 +9,8 @@ import msgspec
 from confluent_kafka import Message as Record
 
 from bridge.common import values
-from bridge.contracts import Delivery, Reject
+from bridge.contracts import Delivery
+from bridge.errors import Reject
 from bridge.message import Message, Origin, from_millis
 from bridge.transports.kafka import declared
 from bridge.transports.kafka.declared import Headers

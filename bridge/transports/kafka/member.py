@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka import Message as Record
 
-from bridge.contracts import WINDOW, WINDOW_BYTES, BridgeError, Delivery, Down
+from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
+from bridge.errors import BridgeError, Down
 from bridge.transports.kafka.client import DENIED, build, code, explain, start_thread
 from bridge.transports.kafka.cluster import PING, Cluster, Topic
 from bridge.transports.kafka.keeper import COMMIT_EVERY, Keeper

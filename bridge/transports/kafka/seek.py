@@ -3,7 +3,7 @@
 import time
 from typing import Literal, NamedTuple
 
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.transports.kafka.cluster import as_down, connected
 from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.resume import marked, marker_of, reset

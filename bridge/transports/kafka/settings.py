@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from bridge.common.settings import Duration, Secret, Settings, Size, Text, Tls
-from bridge.contracts import ConfigError, Destination, Source
+from bridge.contracts import Destination, Source
+from bridge.errors import ConfigError
 from bridge.message import MAX_BODY, Message
+from bridge.transports.context import TransportContext
 from bridge.transports.kafka.options import Options
-from bridge.transports.queue import Queue, SourceContext
+from bridge.transports.queue import Capabilities, Queue
 
 if TYPE_CHECKING:
     from bridge.transports.kafka.locator import Locator
@@ -37,8 +39,7 @@ class Sasl(Settings):
 class KafkaQueue(Queue):
     """A topic, read through a consumer group."""
 
-    shows_group: ClassVar[bool] = True
-    tells_backlog: ClassVar[bool] = True
+    capabilities = Capabilities(identity=True, order=True, exclusive=True, groups=True, backlog=True)
 
     consumer_group: Text | None = Field(
         None, min_length=1, description="The group that keeps the reading position; default: queue-bridge.TOPIC"
@@ -62,52 +63,42 @@ class KafkaQueue(Queue):
     )
     options: Options = Field({}, description="librdkafka properties; those that would break a promise are refused")
 
-    _context: SourceContext | None = None
-
     @property
     def group(self) -> str:
         # One group per topic: a rebalance stirs the whole group, and names in the config may change.
         return self.consumer_group or f"queue-bridge.{self.name}"
 
-    def read_by(self, context: SourceContext) -> Self:
-        queue = self.model_copy()
-        queue._context = context
-        return queue
-
-    def locator(self) -> "Locator":
+    def locator(self, context: TransportContext) -> "Locator":
         from bridge.transports.kafka.locator import Locator
 
-        return Locator(self, self._context)
+        return Locator(self, context if context.rule else None)
 
-    def source(self, *, exclusive: bool = False) -> Source:
+    def source(self, context: TransportContext) -> Source:
         from bridge.transports.kafka.source import KafkaSource
 
-        return KafkaSource(self.locator(), exclusive)
+        return KafkaSource(self.locator(context), context.exclusive)
 
-    def source_for(self, context: SourceContext) -> Source:
-        return self.read_by(context).source(exclusive=context.exclusive)
-
-    def destination(self) -> Destination:
+    def destination(self, context: TransportContext) -> Destination:
         from bridge.transports.kafka.destination import KafkaDestination
 
         return KafkaDestination(self)
 
-    def peek(self) -> Iterator[Message]:
+    def peek(self, context: TransportContext) -> Iterator[Message]:
         from bridge.transports.kafka.look import peek
 
-        return peek(self.locator())
+        return peek(self.locator(context))
 
-    def probe(self) -> int | None:
+    def probe(self, context: TransportContext) -> int | None:
         from bridge.transports.kafka.look import probe
 
-        return probe(self.locator())
+        return probe(self.locator(context))
 
-    def check_source(self, context: SourceContext) -> list[str]:
+    def check_source(self, context: TransportContext) -> list[str]:
         from bridge.transports.kafka.checks import check_source
 
-        return check_source(self.read_by(context).locator())
+        return check_source(self.locator(context))
 
-    def check_destination(self) -> list[str]:
+    def check_destination(self, context: TransportContext) -> list[str]:
         from bridge.transports.kafka.checks import check_destination
 
         return check_destination(self)

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from confluent_kafka import KafkaException
 
-from bridge.contracts import Delivery, Down, Source
+from bridge.contracts import Delivery, Source
+from bridge.errors import Down
 from bridge.transports.kafka.cluster import PING, as_down, connected
 from bridge.transports.kafka.locator import Located, Locator
 from bridge.transports.kafka.member import BLIND, Member
@@ -57,7 +58,10 @@ class KafkaSource(Source):
             self._ends: dict[int, int] = {}
             self._held = held.pop_all()
 
-    def take(self, count: int, size: int) -> list[Delivery]:
+    def check(self) -> None:
+        self.read(0, 0)
+
+    def read(self, count: int, size: int) -> list[Delivery]:
         if fault := self._member.fault:
             raise Down(f"{self._queue.key}: {fault}")
         if deliveries := self._member.take(count, size):

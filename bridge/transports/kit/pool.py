@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from bridge.common.secrets import redact
-from bridge.contracts import NOT_STARTED, WINDOW, Delivery, Destination, Down, Outcome, Report, Retry, Unavailable
+from bridge.contracts import NOT_STARTED, WINDOW, BatchRefused, Delivery, Destination, Limits, Outcome, Report
+from bridge.errors import Down, OutageError, Retry
 
 AHEAD = 0.05  # seconds of work that each consumer may have waiting; more would starve other instances
 
@@ -25,7 +26,7 @@ class _Turn(threading.local):
 class Pool(Destination):
     """Runs `deliver` on `consumers` threads, in batches of at most `batch`."""
 
-    def __init__(self, consumers: int, batch: int = 1) -> None:
+    def __init__(self, consumers: int, batch: int = 1, stall_timeout: float = 30.0) -> None:
         self.consumers = consumers
         self._batch = batch
         self._waiting: deque[Delivery] = deque()
@@ -35,6 +36,7 @@ class Pool(Destination):
         self._recalls = 0
         self._turn = _Turn()
         self._pace = 1.0  # seconds a message, smoothed
+        self.limits = Limits(self._window(), stall_timeout=stall_timeout)
 
     @abstractmethod
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
@@ -49,7 +51,7 @@ class Pool(Destination):
             except RuntimeError as error:  # a limit on threads, such as systemd's TasksMax
                 raise Down(f"cannot start consumer {consumer + 1} of {self.consumers}: {error}") from None
 
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
+    def write(self, deliveries: Sequence[Delivery]) -> None:
         with self._changed:
             self._waiting.extend(deliveries)
             self._changed.notify(len(deliveries))
@@ -58,7 +60,7 @@ class Pool(Destination):
         turn = self._turn
         if turn.generation not in (None, self._generation):
             return  # given up by `close`, and perhaps submitted again since
-        if isinstance(outcome, Unavailable):
+        if isinstance(outcome, OutageError | BatchRefused):
             self._halted = True  # until the worker has seen it, so that nothing overtakes these
         self._report(deliveries, outcome)
         if turn.generation is not None:
@@ -92,7 +94,8 @@ class Pool(Destination):
             self._waiting.clear()
             self._changed.notify_all()
 
-    def window(self) -> int:
+    def _window(self) -> int:
+        """How many messages are worth having at the consumers' present pace."""
         return min(max(WINDOW, self.consumers), self.consumers + round(self.consumers * AHEAD / self._pace))
 
     def next_batch(self) -> list[Delivery]:
@@ -126,3 +129,4 @@ class Pool(Destination):
                 self.report([delivery for delivery in batch if delivery not in answered], fault)
             pace = max((time.perf_counter() - started) / max(1, len(batch) - turn.returned), 1e-6)
             self._pace = (self._pace * pace) ** 0.5
+            self.limits = self.limits._replace(window=self._window())

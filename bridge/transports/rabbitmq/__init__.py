@@ -10,11 +10,12 @@ from bridge.common.settings import Duration, Size, Text, Tls
 from bridge.contracts import Destination, Source
 from bridge.expressions import TemplateField
 from bridge.message import Message
-from bridge.transports.queue import Queue, SourceContext
+from bridge.transports.context import TransportContext
+from bridge.transports.queue import Capabilities, Queue
 
 
 class RabbitMQQueue(Queue):
-    tells_backlog = True
+    capabilities = Capabilities(order=True, exclusive=True, backlog=True)
 
     tls: Tls | None = Field(None, description="Certificates for an amqps:// url")
     exchange: Text = Field("", description="Publish to this exchange; a source binds its queue to it")
@@ -70,32 +71,32 @@ class RabbitMQQueue(Queue):
         """Does a destination publish straight to the queue `name`?"""
         return not self.exchange and self.route == self.name
 
-    def source(self, *, exclusive: bool = False) -> Source:
+    def source(self, context: TransportContext) -> Source:
         from bridge.transports.rabbitmq.source import RabbitMQSource
 
-        return RabbitMQSource(self, exclusive)
+        return RabbitMQSource(self, context.exclusive)
 
-    def destination(self) -> Destination:
+    def destination(self, context: TransportContext) -> Destination:
         from bridge.transports.rabbitmq.destination import RabbitMQDestination
 
         return RabbitMQDestination(self)
 
-    def peek(self) -> Iterator[Message]:
+    def peek(self, context: TransportContext) -> Iterator[Message]:
         from bridge.transports.rabbitmq.peek import peek
 
         return peek(self)
 
-    def probe(self) -> int | None:
+    def probe(self, context: TransportContext) -> int | None:
         from bridge.transports.rabbitmq.queues import probe
 
         return probe(self)
 
-    def check_source(self, context: SourceContext) -> list[str]:
+    def check_source(self, context: TransportContext) -> list[str]:
         from bridge.transports.rabbitmq.checks import check_source
 
         return check_source(self, context.exclusive)
 
-    def check_destination(self) -> list[str]:
+    def check_destination(self, context: TransportContext) -> list[str]:
         from bridge.transports.rabbitmq.checks import check_destination
 
         return check_destination(self)

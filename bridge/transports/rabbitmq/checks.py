@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.transports.rabbitmq import RabbitMQQueue, declared
 from bridge.transports.rabbitmq.link import Channel, Refused
 from bridge.transports.rabbitmq.queues import creation_arguments, exchange_exists, find, ignore, lock_name, missing

@@ -8,19 +8,8 @@ from typing import Any
 
 from pika import spec
 
-from bridge.contracts import (
-    WINDOW,
-    Delivery,
-    Destination,
-    Done,
-    Down,
-    Outcome,
-    Reject,
-    Report,
-    Retry,
-    Unavailable,
-    Unconfirmed,
-)
+from bridge.contracts import WINDOW, Delivery, Destination, Done, Limits, Outcome, Report
+from bridge.errors import Down, Reject, Retry, Unavailable, Unconfirmed
 from bridge.transports.rabbitmq import RabbitMQQueue, wire
 from bridge.transports.rabbitmq.declared import queue_settings, warn_of_first_return
 from bridge.transports.rabbitmq.link import Channel
@@ -219,11 +208,12 @@ class RabbitMQDestination(Destination):
             outlet.check()
             outlet.check_alarm()
 
-    def window(self) -> int:
+    @property
+    def limits(self) -> Limits:  # type: ignore[override]
         outlet = self._outlet or self._previous
-        return outlet.window if outlet else WINDOW
+        return Limits(outlet.window if outlet else WINDOW)
 
-    def submit(self, deliveries: Sequence[Delivery]) -> None:
+    def write(self, deliveries: Sequence[Delivery]) -> None:
         try:
             if self._outlet and self._outlet.size_limit():
                 self.close()

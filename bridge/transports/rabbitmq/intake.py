@@ -9,7 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
-from bridge.contracts import WINDOW, WINDOW_BYTES, Down
+from bridge.contracts import WINDOW, WINDOW_BYTES
+from bridge.errors import Down
 from bridge.transports.kit.acks import CumulativeAcks
 from bridge.transports.rabbitmq import RabbitMQQueue, wire
 from bridge.transports.rabbitmq.link import Channel

@@ -17,7 +17,7 @@ from pika.credentials import ExternalCredentials
 
 from bridge.common.secrets import Address, redact
 from bridge.common.settings import tls_cause
-from bridge.contracts import ConfigError, Down
+from bridge.errors import ConfigError, Down
 from bridge.transports.kit.connections import Shared
 from bridge.transports.rabbitmq import RabbitMQQueue, wire
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from bridge.common import values
-from bridge.contracts import Reject
+from bridge.errors import Reject
 from bridge.message import MILLISECOND, Message, Origin
 from bridge.transports.kit import envelope
 from bridge.transports.rabbitmq import wire

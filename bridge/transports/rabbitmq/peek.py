@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.message import Message
 from bridge.transports.rabbitmq import RabbitMQQueue, mapping
 from bridge.transports.rabbitmq.declared import queue_type

@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from bridge.contracts import Down
+from bridge.errors import Down
 from bridge.transports.rabbitmq import RabbitMQQueue
 from bridge.transports.rabbitmq.link import Channel, Refused
 

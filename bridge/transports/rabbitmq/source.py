@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
-from bridge.contracts import WINDOW, Delivery, Down, Source
+from bridge.contracts import WINDOW, Delivery, Source
+from bridge.errors import Down
 from bridge.transports.rabbitmq import RabbitMQQueue, wire
 from bridge.transports.rabbitmq.declared import queue_settings, queue_type, warn_of_first_return
 from bridge.transports.rabbitmq.intake import Intake
@@ -60,7 +61,10 @@ class RabbitMQSource(Source):
             for key in queue.binding_keys or [queue.route]:
                 self._intake.ask("queue_bind", queue.name, queue.exchange, key)
 
-    def take(self, count: int, size: int) -> list[Delivery]:
+    def check(self) -> None:
+        self.read(0, 0)
+
+    def read(self, count: int, size: int) -> list[Delivery]:
         intake = self._intake
         intake.check()
         if count <= 0:
@@ -77,10 +81,10 @@ class RabbitMQSource(Source):
             intake.hungry = not (intake.returned or intake.inbox)
         else:
             taken = self._deliveries(intake.take(count, size), at_risk=False)
-        self.want(self._wanted)
+        self.set_prefetch(self._wanted)
         return taken
 
-    def take_at_risk(self, size: int) -> list[Delivery]:
+    def read_at_risk(self, size: int) -> list[Delivery]:
         intake = self._intake
         if not intake.returned or intake.fault or not self._has_gathered():
             return []
@@ -148,7 +152,7 @@ class RabbitMQSource(Source):
     def _is_unused(self) -> bool:
         return not self._intake.ask("queue_declare", self._queue.name, passive=True).consumer_count
 
-    def want(self, count: int) -> None:
+    def set_prefetch(self, count: int) -> None:
         self._wanted = min(max(count, 1), WINDOW)
         if self._is_open:
             self._intake.wanted = self._wanted

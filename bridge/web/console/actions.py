@@ -12,7 +12,7 @@ from bridge.common import log, values
 from bridge.common.display import plural
 from bridge.common.supervisor import in_background
 from bridge.config.timing import parse_replay_rate
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.message import to_millis
 from bridge.operations import control, records, rows
 from bridge.operations.post import BadMessage

@@ -7,7 +7,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from bridge.contracts import BridgeError, digest
+from bridge.contracts import digest
+from bridge.errors import BridgeError
 from bridge.message import Message
 from bridge.operations import rows
 from bridge.operations.rows import Stored

@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from bridge.common import log
-from bridge.contracts import BridgeError
+from bridge.errors import BridgeError
 from bridge.operations.context import Context
 from bridge.web import uploads
 from bridge.web.access import SESSION_LASTS, Caller, Role

@@ -1,0 +1,246 @@
+"""Stands in front of every destination, and does what each of them would otherwise repeat."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import count
+from operator import itemgetter
+
+from bridge.common import log
+from bridge.common.clock import SYSTEM_CLOCK, Clock
+from bridge.contracts import (
+    NOT_STARTED,
+    BatchRefused,
+    Checkable,
+    Delivery,
+    Destination,
+    Limits,
+    NotStarted,
+    Outcome,
+    Recallable,
+    Report,
+    Timed,
+)
+from bridge.errors import Down, Unavailable, Unconfirmed, describe
+
+MAX_RETURNS = 3  # how often in a row a destination may give messages back before that counts as an outage
+
+
+class Writer:
+    """Keeps what is not yet written, cuts it into batches, watches the confirm timeout, ignores late answers, and
+    finds the message for which a batch was refused. Each delivery gets exactly one report, and never BatchRefused.
+
+    One thread at a time, the owner, calls these methods, and only that thread calls the destination. The destination's
+    reports come on any thread. They are passed on at once, and whatever must follow waits for the owner's `advance`.
+    """
+
+    def __init__(self, destination: Destination, name: str = "", clock: Clock = SYSTEM_CLOCK) -> None:
+        """`name` starts the text of the errors that the writer reports by itself."""
+        self.destination = destination
+        self._prefix = f"{name}: " if name else ""
+        self._clock = clock
+        self._checkable = destination if isinstance(destination, Checkable) else None
+        self._recallable = destination if isinstance(destination, Recallable) else None
+        self._timed = destination if isinstance(destination, Timed) else None
+        self._lock = threading.Lock()  # guards the fields of `_reset`; nothing is called while it is held
+        self._numbers = count(1)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._opening = object()  # reports that carry another are late answers from an earlier connection
+        self._unwritten: deque[Delivery] = deque()
+        self._in_flight: dict[Delivery, int] = {}  # numbered in the order in which they were written
+        self._batch_ends: deque[int] = deque()  # the number of the last message of each unanswered batch
+        self._recalled_through = 0  # the owner wants back the messages up to this number, if they have not started
+        self._oldest, self._oldest_since = 0, 0.0
+        self._returned: list[tuple[int, Delivery]] = []  # to be written again, once nothing is in flight
+        self._refused: list[tuple[int, Delivery]] = []  # likewise, but in halves
+        self._halves: deque[list[Delivery]] = deque()  # these go one at a time, and ahead of the unwritten
+        self._is_searching = False  # a half is in flight
+        self._must_recall = False  # a destination with a queue of its own halts at a refusal, until it is recalled
+        self._returns = 0
+        self._halted_by: Outcome | None = None  # what all that is unwritten gets after an outage
+
+    @property
+    def limits(self) -> Limits:
+        return self.destination.limits
+
+    @property
+    def has_work(self) -> bool:
+        """Could `advance` do anything but watch the confirm timeout?"""
+        return bool(self._unwritten or self._returned or self._refused or self._halves or self._must_recall)
+
+    def open(self, report: Report, wake: Callable[[], None]) -> None:
+        """The owner calls `advance` after each report and each `wake`, and about once a second without any."""
+        with self._lock:
+            self._reset()
+            opening, self._report, self._wake = self._opening, report, wake
+        self.destination.open(lambda deliveries, outcome: self._on_report(opening, deliveries, outcome))
+
+    def close(self) -> None:
+        with self._lock:
+            self._reset()
+        self.destination.close()
+
+    def check(self) -> None:
+        if self._checkable:
+            self._checkable.check()
+
+    def write(self, deliveries: Sequence[Delivery]) -> None:
+        """Takes any number of messages, and never raises."""
+        with self._lock:
+            self._unwritten += deliveries
+        self.advance()
+
+    def recall(self) -> None:
+        """Gives back all that has not started, as NOT_STARTED. After an Unavailable, nothing starts until this call."""
+        with self._lock:
+            self._recalled_through = next(self._numbers)
+            waiting = self._take_waiting()
+            if self._halted_by is NOT_STARTED:
+                self._halted_by = None
+        if self._recallable:
+            self._recallable.recall()
+        if waiting:
+            self._report(waiting, NOT_STARTED)
+
+    def advance(self) -> bool:
+        """Writes as many batches as the limits allow, and watches the confirm timeout. True if it wrote any."""
+        wrote = False
+        if self._in_flight:
+            self._watch_timeout()
+        while self.has_work:
+            if self._must_recall and self._recallable:
+                self._must_recall = False
+                self._recallable.recall()  # what it has queued behind the refused messages must not overtake them
+            with self._lock:
+                halted_by = self._halted_by
+                batch = self._take_waiting() if halted_by else self._next_batch()
+            if not batch:
+                break
+            if halted_by:
+                self._report(batch, halted_by)
+            else:
+                self._write(batch)
+                wrote = True
+        return wrote
+
+    def _write(self, batch: list[Delivery]) -> None:
+        try:
+            self.destination.write(batch)
+        except Down as error:
+            self._on_report(self._opening, batch, error)
+        except Exception as error:  # one of the messages may be the cause, which is found as after a broken connection
+            log.exception("internal error")
+            self._on_report(self._opening, batch, Unconfirmed(f"internal error: {describe(error)}"))
+
+    def _next_batch(self) -> list[Delivery]:
+        """The messages to write now, if any. They count as in flight from here on."""
+        if self._must_recall or (self._in_flight and (self._refused or self._returned or self._is_searching)):
+            return []
+        self._requeue()
+        self._is_searching = bool(self._halves)
+        batch = self._halves.popleft() if self._halves else self._cut_batch(self.limits)
+        if batch:
+            batch[0].alone |= self._is_searching and len(batch) == 1
+            self._in_flight.update(zip(batch, self._numbers, strict=False))
+            self._batch_ends.append(self._in_flight[batch[-1]])
+        return batch
+
+    def _requeue(self) -> None:
+        """Puts the returned and the refused messages back in front, in the order in which they were written."""
+        if not (self._returned or self._refused):
+            return
+        returned, refused = _in_order(self._returned), _in_order(self._refused)
+        self._returned, self._refused = [], []
+        if self._is_searching:
+            self._halves.extendleft(filter(None, [returned]))
+        else:
+            self._unwritten.extendleft(reversed(returned))
+        middle = len(refused) // 2
+        self._halves.extendleft(filter(None, [refused[middle:], refused[:middle]]))
+
+    def _cut_batch(self, limits: Limits) -> list[Delivery]:
+        unwritten, ends = self._unwritten, self._batch_ends
+        oldest = next(iter(self._in_flight.values()), None)
+        while ends and (oldest is None or ends[0] < oldest):
+            ends.popleft()
+        if len(ends) >= limits.batches or len(unwritten) < min(limits.gather, len(self._in_flight) + 1):
+            return []
+        if len(unwritten) <= limits.batch_count and limits.batch_bytes == Limits().batch_bytes:
+            batch = list(unwritten)
+            unwritten.clear()
+            return batch
+        batch, size = [], 0
+        for _ in range(min(len(unwritten), limits.batch_count)):
+            batch.append(delivery := unwritten.popleft())
+            if (size := size + delivery.size) >= limits.batch_bytes:
+                break
+        return batch
+
+    def _take_waiting(self) -> list[Delivery]:
+        """Removes and returns, in order, all that is not in flight."""
+        halves = [delivery for half in self._halves for delivery in half]
+        waiting = [*_in_order(self._returned + self._refused), *halves, *self._unwritten]
+        self._returned, self._refused = [], []
+        self._halves.clear()
+        self._unwritten.clear()
+        return waiting
+
+    def _on_report(self, opening: object, deliveries: Sequence[Delivery], outcome: Outcome) -> None:
+        with self._lock:
+            if opening is not self._opening:
+                return
+            if isinstance(outcome, BatchRefused | NotStarted):
+                answered, outcome = self._keep_for_rewriting(deliveries, outcome)
+            else:
+                forget = self._in_flight.pop
+                answered = [delivery for delivery in deliveries if forget(delivery, 0)]  # the first outcome stands
+                self._returns = 0
+            if answered and isinstance(outcome, Down | Unconfirmed):
+                self._halted_by = Down(str(outcome))
+            elif answered and isinstance(outcome, Unavailable):
+                self._halted_by = self._halted_by or NOT_STARTED
+            report, wake = self._report, self._wake
+        if answered:
+            report(answered, outcome)
+        if self.has_work:
+            wake()
+
+    def _keep_for_rewriting(
+        self, deliveries: Sequence[Delivery], outcome: BatchRefused | NotStarted
+    ) -> tuple[list[Delivery], Outcome]:
+        """Returns those of the messages that the owner gets an outcome for now, and that outcome."""
+        numbered = [(number, delivery) for delivery in deliveries if (number := self._in_flight.pop(delivery, 0))]
+        if isinstance(outcome, BatchRefused):
+            self._must_recall = self._recallable is not None
+            if len(numbered) == 1 and numbered[0][1].alone:
+                return [numbered[0][1]], outcome.cause
+            self._refused += numbered
+            return [], outcome
+        kept = [each for each in numbered if each[0] > self._recalled_through]
+        self._returns += bool(kept) and not (self._returned or self._refused)
+        if self._returns > MAX_RETURNS:
+            return _in_order(numbered), Down(f"{self._prefix}the destination keeps giving messages back untried")
+        self._returned += kept
+        return [delivery for number, delivery in numbered if number <= self._recalled_through], outcome
+
+    def _watch_timeout(self) -> None:
+        """The time runs for the oldest unanswered message, from when it became that. So a slow queue gets its time."""
+        if (timeout := self.limits.confirm_timeout) is None:
+            return
+        now = self._clock.monotonic()
+        with self._lock:
+            oldest = next(iter(self._in_flight.values()), 0)
+        if oldest != self._oldest:
+            self._oldest, self._oldest_since = oldest, now
+        elif oldest and now - self._oldest_since > timeout:
+            self._oldest_since = now
+            if not (self._timed and self._timed.overdue()):
+                with self._lock:
+                    overdue = list(self._in_flight)
+                self._on_report(self._opening, overdue, Unconfirmed(f"{self._prefix}no confirmation in {timeout:g} s"))
+
+
+def _in_order(numbered: list[tuple[int, Delivery]]) -> list[Delivery]:
+    return [delivery for _, delivery in sorted(numbered, key=itemgetter(0))]
