@@ -2,7 +2,9 @@
 
 from pkgutil import resolve_name
 
-from bridge.transports.queue import Queue
+from bridge.transports.queue import Capabilities, Driver, Queue
+
+__all__ = ["SQL_SCHEMES", "Capabilities", "Driver", "Queue", "installed", "transport"]
 
 ENTRY_POINTS = "queue_bridge.transports"
 SQL_SCHEMES = ("sqlite", "postgresql", "postgres", "postgresql+psycopg")
@@ -15,6 +17,7 @@ BUILT_IN = {
 
 
 def installed() -> dict[str, str]:
+    """Each scheme, with its transport as "module:Class". Another package cannot replace a built-in one."""
     from importlib.metadata import entry_points  # slow, and most configs never need it
 
     return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)} | BUILT_IN

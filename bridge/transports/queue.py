@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
@@ -22,9 +22,18 @@ class Capabilities:
 
     identity: bool = False  # a redelivered message can be recognised, so a database queue gets exactly one copy
     order: bool = False  # one reader gets the messages in the order in which they were written
-    exclusive: bool = False  # an exclusive source gets nothing while an earlier one has unacknowledged messages
+    exclusive: bool = False  # an exclusive source never passes a message that an earlier reader has left unsettled
     groups: bool = False  # other producers' groups reach `Message.group`
     backlog: bool = False  # `probe` tells how many messages wait
+    wake: bool = False  # the source calls `wake` when messages arrive, so they do not wait for the next poll
+    cumulative_ack: bool = False  # all behind an unsettled message comes again with it, even if it was acknowledged
+
+
+class Driver(NamedTuple):
+    """A client library that a transport imports on first use, and that may not be installed."""
+
+    module: str  # its top-level module
+    requirement: str  # what pip must install to get it, such as "queue-bridge[sqs]"
 
 
 class Queue(Settings):
@@ -34,6 +43,7 @@ class Queue(Settings):
     """
 
     capabilities: ClassVar[Capabilities] = Capabilities()
+    driver: ClassVar[Driver | None] = None
 
     url: Url = Field(description="The server, with its login; several hosts are joined by commas")
     name: Text = Field("", description="The queue's name on the server; default: its key in the config")

@@ -12,7 +12,7 @@ from bridge.errors import ConfigError
 from bridge.message import MAX_BODY, Message
 from bridge.transports.activemq import groups
 from bridge.transports.context import TransportContext
-from bridge.transports.queue import Capabilities, Queue
+from bridge.transports.queue import Capabilities, Driver, Queue
 
 Role = Literal["source", "destination"]
 
@@ -22,7 +22,8 @@ _URI = re.compile(r"(queue|topic|temp-queue|temp-topic)://(.*)")
 
 
 class ActiveMQQueue(Queue):
-    capabilities = Capabilities(identity=True, order=True, exclusive=True)
+    capabilities = Capabilities(identity=True, order=True, exclusive=True, wake=True)
+    driver = Driver("stomp", "queue-bridge")
 
     tls: Tls | None = Field(None, description="Certificates for stomp+ssl; default: trust the system's CAs")
     topic: Text | None = Field(None, description="A topic on the broker, in place of a queue")

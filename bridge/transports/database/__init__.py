@@ -8,7 +8,7 @@ __all__ = ["DatabaseQueue"]
 
 
 class DatabaseQueue(Queue):
-    capabilities = Capabilities(identity=True, order=True, exclusive=True, groups=True, backlog=True)
+    capabilities = Capabilities(identity=True, order=True, exclusive=True, groups=True, backlog=True, wake=True)
 
     @property
     def has_receipts(self) -> bool:

@@ -12,7 +12,7 @@ from bridge.errors import ConfigError
 from bridge.message import MAX_BODY, Message
 from bridge.transports.context import TransportContext
 from bridge.transports.kafka.options import Options
-from bridge.transports.queue import Capabilities, Queue
+from bridge.transports.queue import Capabilities, Driver, Queue
 
 if TYPE_CHECKING:
     from bridge.transports.kafka.locator import Locator
@@ -39,7 +39,10 @@ class Sasl(Settings):
 class KafkaQueue(Queue):
     """A topic, read through a consumer group."""
 
-    capabilities = Capabilities(identity=True, order=True, exclusive=True, groups=True, backlog=True)
+    capabilities = Capabilities(
+        identity=True, order=True, exclusive=True, groups=True, backlog=True, wake=True, cumulative_ack=True
+    )
+    driver = Driver("confluent_kafka", "queue-bridge")
 
     consumer_group: Text | None = Field(
         None, min_length=1, description="The group that keeps the reading position; default: queue-bridge.TOPIC"

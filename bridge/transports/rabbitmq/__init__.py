@@ -11,11 +11,12 @@ from bridge.contracts import Destination, Source
 from bridge.expressions import TemplateField
 from bridge.message import Message
 from bridge.transports.context import TransportContext
-from bridge.transports.queue import Capabilities, Queue
+from bridge.transports.queue import Capabilities, Driver, Queue
 
 
 class RabbitMQQueue(Queue):
-    capabilities = Capabilities(order=True, exclusive=True, backlog=True)
+    capabilities = Capabilities(order=True, exclusive=True, backlog=True, wake=True)
+    driver = Driver("pika", "queue-bridge")
 
     tls: Tls | None = Field(None, description="Certificates for an amqps:// url")
     exchange: Text = Field("", description="Publish to this exchange; a source binds its queue to it")
