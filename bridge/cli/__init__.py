@@ -5,7 +5,8 @@ import gc
 
 import click
 
-from bridge.cli import failures, logs, mend, messages, run, seek, serve, setup, watch
+from bridge.cli import alerts as mend
+from bridge.cli import failures, logs, messages, run, seek, serve, setup, watch
 from bridge.cli.options import Group, config_options
 
 

@@ -8,7 +8,7 @@ from bridge.errors import Reject
 from bridge.expressions import write_json
 from bridge.message import MAX_BODY, Message, validate
 from bridge.tasks.base import Action
-from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.blocking import BlockingDestination
 
 _JSON = "application/json"
 _DECLARING = {"content-type", "Content-Type", "contentType", "content-encoding", "Content-Encoding", "contentEncoding"}
@@ -30,7 +30,7 @@ class SlowStep(Step):
     """Waits for a process or a server, and so runs on threads of its own."""
 
     @abstractmethod
-    def pool(self, consumers: int) -> Pool:
+    def pool(self, consumers: int) -> BlockingDestination:
         """Does no I/O. The pool replaces `Delivery.message`, or sets `Delivery.children`, and reports DELIVERED."""
 
 

@@ -17,7 +17,7 @@ from bridge.tasks.base import HOLE
 from bridge.tasks.http import HttpService, http_url
 from bridge.tasks.http_url import HttpUrl
 from bridge.transports import SQL_SCHEMES
-from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.blocking import BlockingDestination
 
 _HTTP_ONLY = ("headers", "tls", "retry_on", "reject_on")
 _WRITES = re.compile(r"\s*(insert|update|delete|merge|replace|create|alter|drop|truncate|call)\b", re.I)
@@ -93,7 +93,7 @@ class Lookup(HttpService, SlowStep):
             return [f"{self.key}.query: a lookup only reads, so it cannot run {verb[1].upper()}"]
         return super().faults()
 
-    def pool(self, consumers: int) -> Pool:
+    def pool(self, consumers: int) -> BlockingDestination:
         if isinstance(self.lookup, HttpUrl):
             from bridge.steps.lookup_http import HttpLookup
 
@@ -103,7 +103,7 @@ class Lookup(HttpService, SlowStep):
         return SqlLookup(self, consumers)
 
 
-class LookupPool(Pool):
+class LookupPool(BlockingDestination):
     def __init__(self, step: Lookup, consumers: int) -> None:
         super().__init__(consumers, stall_timeout=step.timeout + 30)
         self.step = step
@@ -119,8 +119,8 @@ class LookupPool(Pool):
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         try:
             batch[0].message = self._enriched(batch[0].message)
-        except DeliveryError as setback:
-            return self.report(batch, setback)
+        except DeliveryError as error:
+            return self.report(batch, error)
         self.report(batch, Done.DELIVERED)
 
     def _enriched(self, message: Message) -> Message:

@@ -8,17 +8,17 @@ from bridge.errors import Retry, Unavailable
 from bridge.expressions import Scope, read_json
 from bridge.message import Message
 from bridge.steps.lookup import LookupPool
-from bridge.tasks.http_client import Client
-from bridge.tasks.http_response import Response
+from bridge.tasks.http_client import HttpClient
+from bridge.tasks.http_response import HttpResponse
 from bridge.tasks.http_url import HttpUrl
 
 
 class HttpLookup(LookupPool):
-    _client: Client | None = None
+    _client: HttpClient | None = None
 
     def open(self, report: Report) -> None:
         assert isinstance(self.step.lookup, HttpUrl)
-        self._client = Client(self.step, self.step.lookup)
+        self._client = HttpClient(self.step, self.step.lookup)
         super().open(report)
 
     def close(self) -> None:
@@ -39,7 +39,7 @@ class HttpLookup(LookupPool):
                 detail=response.excerpt(),
             )
         if not response.is_success:
-            raise self._client.setback(response)
+            raise self._client.error_for(response)
         if response.fault:
             raise Unavailable(f"{url.key}: the answer from {url} broke off: {response.fault}")
         record = self._record(response) if step.into else _holds_something(response) or None
@@ -47,7 +47,7 @@ class HttpLookup(LookupPool):
             raise Retry(f"not there yet: {url} answered {response.status} with no record")
         return record
 
-    def _record(self, response: Response) -> Any:
+    def _record(self, response: HttpResponse) -> Any:
         limit = self.step.max_size
         if len(response.body) > limit:
             raise self.too_large()
@@ -59,7 +59,7 @@ class HttpLookup(LookupPool):
             raise Retry(f"the answer from {self.step.lookup} is not JSON: {error}", detail=response.excerpt()) from None
 
 
-def _holds_something(response: Response) -> bool:
+def _holds_something(response: HttpResponse) -> bool:
     """For a lookup that only waits for the record, which may then have any format and size."""
     try:
         return response.encoding().start(bytes(response.body), 1024).strip() not in ("", "null")

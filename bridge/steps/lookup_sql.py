@@ -95,9 +95,9 @@ class SqlLookup(LookupPool):
                 connected = True
                 yield connection
         except sa.exc.SQLAlchemyError as error:
-            raise self._setback(error, connected) from None
+            raise self._error_for(error, connected) from None
 
-    def _setback(self, error: sa.exc.SQLAlchemyError, connected: bool) -> DeliveryError:
+    def _error_for(self, error: sa.exc.SQLAlchemyError, connected: bool) -> DeliveryError:
         url = self.step.lookup
         cause = one_line(str(getattr(error, "orig", None) or error).partition("\n")[0])
         if isinstance(error, sa.exc.DataError):

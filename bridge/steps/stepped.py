@@ -14,7 +14,7 @@ from bridge.message import Message
 from bridge.steps.base import Edit, SlowStep, Step
 from bridge.steps.split import MAX_CHILDREN, SecuredChildren, Split, children_of
 from bridge.tasks.base import one_line, presentable
-from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.blocking import BlockingDestination
 from bridge.transports.kit.writer import Writer
 
 
@@ -46,7 +46,7 @@ class Stepped:
     ) -> None:
         self._writer = writer
         self._consumers, self._ordered, self._children_singly = consumers, ordered, children_singly
-        self._pools: list[Pool] = []  # one for each slow step
+        self._pools: list[BlockingDestination] = []  # one for each slow step
         self._edits: list[list[Edit]] = [[]]  # before the first slow step, and after each
         for step in steps:
             if isinstance(step, SlowStep):

@@ -23,8 +23,8 @@ from bridge.contracts import Delivery, Destination, Done, Outcome, Report
 from bridge.errors import ConfigError, Crash, DeliveryError, Down, Reject, Retry, Unavailable
 from bridge.message import Message, to_json
 from bridge.tasks.base import HOLE, NamedValues, Task, Timeout, one_line, presentable
-from bridge.tasks.group import Group, ending, environment
-from bridge.transports.kit.pool import Pool
+from bridge.tasks.process_group import ProcessGroup, describe_exit, environment
+from bridge.transports.kit.blocking import BlockingDestination
 
 MAX_VALUE = 8 * 1024  # bytes in one variable, and in all parameters: well inside what any system lets a program have
 MAX_VALUES = 64 * 1024
@@ -78,7 +78,7 @@ class CommandTask(Task):
         return env
 
     def destination(self, consumers: int) -> Destination:
-        return CommandPool(self, consumers)
+        return CommandDestination(self, consumers)
 
     def faults(self) -> list[str]:
         program = self.command[0]
@@ -141,11 +141,11 @@ def variables(delivery: Delivery) -> dict[str, str]:
     return {**found, "BRIDGE_OMITTED": str(omitted)}
 
 
-class CommandPool(Pool):
+class CommandDestination(BlockingDestination):
     def __init__(self, task: CommandTask, consumers: int) -> None:
         super().__init__(consumers, stall_timeout=task.timeout + 30)
         self._task = task
-        self._groups: list[Group] = []
+        self._groups: list[ProcessGroup] = []
 
     def open(self, report: Report) -> None:
         if faults := self._task.faults():
@@ -159,7 +159,7 @@ class CommandPool(Pool):
         # An inherited variable with one of our names would pass for the message's.
         inherited = {name: value for name, value in environment().items() if not _is_ours(name)}
         self._environment = inherited | own
-        self._groups = [Group() for _ in range(self.consumers)]
+        self._groups = [ProcessGroup() for _ in range(self.consumers)]
         super().open(report)
 
     def close(self) -> None:
@@ -171,7 +171,7 @@ class CommandPool(Pool):
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         self.report(batch, self._run(batch[0], self._groups[consumer]))
 
-    def _run(self, delivery: Delivery, group: Group) -> Outcome:
+    def _run(self, delivery: Delivery, group: ProcessGroup) -> Outcome:
         task, program = self._task, self._task.command[0]
         form = to_json(delivery.message.replace(body=b""))
         del form["body"]
@@ -205,10 +205,12 @@ class CommandPool(Pool):
         detail = presentable(tail.decode(errors="replace"), start=-TAIL)[-TAIL:].strip()
         if status is None or status < 0:
             group.kill()
-            cause = f"timed out after {task.timeout:g} s" if status is None else ending(status)
+            cause = f"timed out after {task.timeout:g} s" if status is None else describe_exit(status)
             return Crash(f"{program} {cause}", detail=detail or None)
         last_words = detail and ": " + detail.rpartition("\n")[2]
-        return _STATUSES.get(status, Retry)(one_line(f"{program} {ending(status)}{last_words}"), detail=detail or None)
+        return _STATUSES.get(status, Retry)(
+            one_line(f"{program} {describe_exit(status)}{last_words}"), detail=detail or None
+        )
 
 
 def _follow(process: "subprocess.Popen[bytes]", errors: IO[bytes], deadline: float) -> tuple[int | None, bytes]:

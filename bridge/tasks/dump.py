@@ -11,7 +11,7 @@ from bridge.contracts import Delivery, Destination, Done
 from bridge.errors import Down
 from bridge.message import to_json
 from bridge.tasks.base import Task
-from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.blocking import BlockingDestination
 
 _printing = threading.Lock()  # all rules share standard output
 
@@ -23,13 +23,13 @@ class DumpTask(Task):
     format: Literal["text", "json"] = Field("text", description='"json" prints the JSON form, one message a line')
 
     def destination(self, consumers: int) -> Destination:
-        return DumpPool(self)
+        return DumpDestination(self)
 
     def __str__(self) -> str:
         return "dump"
 
 
-class DumpPool(Pool):
+class DumpDestination(BlockingDestination):
     def __init__(self, task: DumpTask) -> None:
         super().__init__(consumers=1, batch=200)
         self._key = task.key

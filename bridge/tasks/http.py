@@ -16,7 +16,7 @@ from bridge.tasks.http_url import HttpUrl, with_references
 # No message is to blame for a refused login, for a service that is full, or for the wrong method or
 # protocol, so none should spend its attempts on them.
 _OUTAGES = {401, 403, 405, 407, 421, 426, 429, 502, 503, 504, 505, 507, 511}
-_PASSING = {408, 409, 423, 425}
+_TRANSIENT = {408, 409, 423, 425}
 # Web frameworks answer with these when they have acted on a request, but also to send a stranger to a login page.
 SEE_ELSEWHERE = {302, 303}
 NOT_IN_HEADERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
@@ -89,13 +89,13 @@ class HttpService(Action):
         lists = self.status_lists()
         return next((key for name in (str(status), f"{status // 100}xx") for key in lists if name in lists[key]), None)
 
-    def setback(self, status: int) -> type[DeliveryError]:
+    def error_class(self, status: int) -> type[DeliveryError]:
         """What a status other than 2xx means."""
         if key := self.listed_in(status):
             return Retry if key == "retry_on" else Reject
         if status in _OUTAGES:
             return Unavailable
-        return Reject if 400 <= status < 500 and status not in _PASSING else Retry
+        return Reject if 400 <= status < 500 and status not in _TRANSIENT else Retry
 
     def faults(self) -> list[str]:
         try:
@@ -134,15 +134,15 @@ class HttpTask(HttpService, Task):
     def is_done(self, status: int) -> bool:
         return 200 <= status < 300 or self.listed_in(status) == "done_on"
 
-    def setback(self, status: int) -> type[DeliveryError]:
+    def error_class(self, status: int) -> type[DeliveryError]:
         if status in SEE_ELSEWHERE and self.method != "GET" and not self.listed_in(status):
             return Reject  # another try might repeat the order
-        return super().setback(status)
+        return super().error_class(status)
 
     def destination(self, consumers: int) -> Destination:
-        from bridge.tasks.http_client import HttpPool
+        from bridge.tasks.http_client import HttpDestination
 
-        return HttpPool(self, consumers)
+        return HttpDestination(self, consumers)
 
     def __str__(self) -> str:
         return f"{self.method} {self.http}"

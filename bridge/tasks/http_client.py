@@ -14,11 +14,11 @@ from bridge.expressions import Scope, Template
 from bridge.message import Message
 from bridge.tasks.base import NamedValue, one_line
 from bridge.tasks.http import NOT_IN_HEADERS, SEE_ELSEWHERE, HttpService, HttpTask
-from bridge.tasks.http_connection import Connection
+from bridge.tasks.http_connection import HttpConnection
 from bridge.tasks.http_headers import content_headers, to_headers
-from bridge.tasks.http_response import Response
+from bridge.tasks.http_response import HttpResponse
 from bridge.tasks.http_url import HttpUrl, with_references
-from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.blocking import BlockingDestination
 
 CONNECT_WITHIN = 10.0
 DISTRUST_FOR = 300.0  # seconds without kept connections, after a server has sent bytes that no request asked for
@@ -28,7 +28,7 @@ DISTRUST_FOR = 300.0  # seconds without kept connections, after a server has sen
 _NOT_UNDERSTOOD = {400, 408, 414, 501, 505}
 
 
-class Client:
+class HttpClient:
     """For one opening of a destination. Each consumer's thread makes its own requests.
 
     HTTP/1.1 ties an answer to its request only by their order on the connection. So a connection is kept only after
@@ -40,19 +40,19 @@ class Client:
         self._service, self._timeout = service, service.timeout
         self._name, self._key = str(url), url.key
         try:
-            self._target = url.target()
+            self._url = url.resolve()
             self._headers = {name: _header(value) for name, value in service.headers.items()}
             tls = service.tls or Tls.model_validate({})
-            self._context = tls.context(service.key) if self._target.secure else None
+            self._context = tls.context(service.key) if self._url.secure else None
         except ConfigError as error:
             raise Down(str(error)) from None
-        self._standard = {"Host": self._target.authority, "User-Agent": "queue-bridge", "Accept-Encoding": "identity"}
-        if login := self._target.login:
+        self._standard = {"Host": self._url.authority, "User-Agent": "queue-bridge", "Accept-Encoding": "identity"}
+        if login := self._url.login:
             self._standard["Authorization"] = f"Basic {secrets.conceal(b64encode(login.encode()).decode())}"
         self._replaced = {name.lower() for name in self._headers}
         self._lock = threading.Lock()
-        self._idle: list[Connection] = []
-        self._busy: set[Connection] = set()
+        self._idle: list[HttpConnection] = []
+        self._busy: set[HttpConnection] = set()
         self._distrusted_until = 0.0
         self._closed = False
         self._connect().close()
@@ -74,7 +74,7 @@ class Client:
         scope: Scope,
         *,
         record_limit: int | None = None,
-    ) -> Response:
+    ) -> HttpResponse:
         """Raises DeliveryError if no answer comes. With `record_limit`, waits for a body of up to that many bytes."""
         head = self._head(method, message, headers, body, scope)
         deadline = time.monotonic() + self._timeout
@@ -91,7 +91,7 @@ class Client:
         return response
 
     def _head(self, method: str, message: Message, headers: dict[str, str], body: bytes | None, scope: Scope) -> bytes:
-        lines = [f"{method} {self._target.path(message, scope)} HTTP/1.1"]
+        lines = [f"{method} {self._url.path(message, scope)} HTTP/1.1"]
         lines += [f"{k}: {v}" for k, v in (self._standard | headers).items() if k.lower() not in self._replaced]
         for name, template in self._headers.items():
             text = template.render(message, scope=scope)
@@ -102,7 +102,7 @@ class Client:
             lines.append(f"Content-Length: {len(body)}")
         return "\r\n".join([*lines, "\r\n"]).encode()
 
-    def _kept(self) -> Connection | None:
+    def _kept(self) -> HttpConnection | None:
         while True:
             with self._lock:
                 if not self._idle:
@@ -115,18 +115,18 @@ class Client:
             if unasked and unasked.strip() and unasked[9:12] != b"408":  # a 408 only announces an idle timeout
                 self._distrusted_until = time.monotonic() + DISTRUST_FOR
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> HttpConnection:
         if self._closed:
             raise Down(f"{self._key}: the rule has stopped")
         try:
-            return Connection(self._target.host, self._target.port, self._context, min(self._timeout, CONNECT_WITHIN))
+            return HttpConnection(self._url.host, self._url.port, self._context, min(self._timeout, CONNECT_WITHIN))
         except OSError as error:
             raise Down(f"{self._key}: cannot connect to {self._name}: {_cause(error)}") from None
 
     def _exchange(
-        self, connection: Connection, head: bytes, body: bytes | None, deadline: float, record_limit: int | None
-    ) -> Response:
-        response = Response(record_limit or 2**16)
+        self, connection: HttpConnection, head: bytes, body: bytes | None, deadline: float, record_limit: int | None
+    ) -> HttpResponse:
+        response = HttpResponse(record_limit or 2**16)
         with self._lock:
             self._busy.add(connection)
             if self._closed:
@@ -153,13 +153,13 @@ class Client:
                     connection.close()
         return response
 
-    def _answered(self, response: Response) -> str:
+    def _answered(self, response: HttpResponse) -> str:
         return f"{self._name} answered {response.status} {responses.get(response.status, '')}".rstrip()
 
-    def setback(self, response: Response) -> DeliveryError:
+    def error_for(self, response: HttpResponse) -> DeliveryError:
         """For a status other than 2xx."""
         status = response.status
-        kind, reason = self._service.setback(status), self._answered(response)
+        kind, reason = self._service.error_class(status), self._answered(response)
         if status in SEE_ELSEWHERE and isinstance(self._service, HttpTask) and self._service.method != "GET":
             reason += f": the server may have taken the message; if it has, set done_on = [{status}]"
         elif 300 <= status < 400:
@@ -171,7 +171,7 @@ class Client:
         )
 
 
-def _is_in_doubt(response: Response) -> bool:
+def _is_in_doubt(response: HttpResponse) -> bool:
     """Whether what came on a kept connection may be due to an earlier request, or to the time that it lay idle."""
     was_not_understood = response.status in _NOT_UNDERSTOOD and not response.keeps_alive
     return not response.status or response.has_second or was_not_understood
@@ -189,14 +189,14 @@ def _cause(error: OSError) -> str:
     return one_line(error.strerror or str(error) or type(error).__name__)
 
 
-class HttpPool(Pool):
+class HttpDestination(BlockingDestination):
     def __init__(self, task: HttpTask, consumers: int) -> None:
         super().__init__(consumers, stall_timeout=task.timeout + 30)
         self._task = task
-        self._client: Client | None = None
+        self._client: HttpClient | None = None
 
     def open(self, report: Report) -> None:
-        self._client = Client(self._task, self._task.http)
+        self._client = HttpClient(self._task, self._task.http)
         super().open(report)
 
     def close(self) -> None:
@@ -219,6 +219,6 @@ class HttpPool(Pool):
             body, headers = None, {name: text for name, text in headers.items() if not name.startswith("Content-")}
         try:
             response = self._client.request(task.method, message, headers, body, {})
-        except DeliveryError as setback:
-            return setback
-        return Done.DELIVERED if task.is_done(response.status) else self._client.setback(response)
+        except DeliveryError as error:
+            return error
+        return Done.DELIVERED if task.is_done(response.status) else self._client.error_for(response)

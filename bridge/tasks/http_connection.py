@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from bridge.tasks.http_response import Response
+from bridge.tasks.http_response import HttpResponse
 
 # Seconds to wait for a body that only serves as an excerpt. A server that has declared the length has done its work,
 # and if the length is too large, the rest never comes.
@@ -16,7 +16,7 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _PIECE = 2**16
 
 
-class Connection:
+class HttpConnection:
     """One consumer's thread uses it at a time. Any thread may call `interrupt`."""
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float) -> None:
@@ -40,7 +40,7 @@ class Connection:
         except OSError:
             return b""
 
-    def exchange(self, head: bytes, body: bytes, response: Response, deadline: float, *, needs_body: bool) -> None:
+    def exchange(self, head: bytes, body: bytes, response: HttpResponse, deadline: float, *, needs_body: bool) -> None:
         """Sends a request and feeds `response` until it has ended. Raises OSError, such as TimeoutError.
 
         It reads while it writes, because a server may answer before it has read the request. A refusal ends the

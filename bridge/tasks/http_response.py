@@ -14,7 +14,7 @@ MAX_RETRY_AFTER = 86400.0
 EXCERPT = 2000
 
 
-class Response:
+class HttpResponse:
     """Is fed what the server sends after a request, until `ended`. Interim answers, such as 103, are passed over."""
 
     def __init__(self, limit: int) -> None:

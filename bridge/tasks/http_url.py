@@ -26,7 +26,7 @@ def _conceal_in_query(query: str) -> None:
 
 
 @dataclass(repr=False)
-class Target:
+class ResolvedUrl:
     """A URL with its secrets filled in."""
 
     secure: bool
@@ -74,7 +74,7 @@ class HttpUrl(secrets.Secret):
             raise ValueError("a value from the message may go in the path or the query, but not in the host")
         with_references(self.template)
         if not secrets.REFERENCE.search(server):
-            self._target(server, Template(""))
+            self._parse(server, Template(""))
         fixed = secrets.mask("x".join(with_references(rest).texts))
         if "#" in fixed:
             raise ValueError("what follows a # is never meant for the server; for the character itself, write %23")
@@ -82,10 +82,10 @@ class HttpUrl(secrets.Secret):
             raise ValueError(f"doubled braces are sent as they are; write {hole[0]} for the message's value")
 
     def reveal(self) -> str:
-        self.target()
+        self.resolve()
         return str(self)
 
-    def target(self) -> Target:
+    def resolve(self) -> ResolvedUrl:
         """Raises ConfigError."""
         server, rest = self._split()
         template, in_query = with_references(rest), False
@@ -95,7 +95,7 @@ class HttpUrl(secrets.Secret):
             template.texts[index] = self._fill(before, "/") + mark + self._fill(after, "")
             in_query = in_query or bool(mark)
         try:
-            return self._target(url, template)
+            return self._parse(url, template)
         except ValueError as error:
             raise ConfigError(f"{self.key}: {error}") from None
 
@@ -108,7 +108,7 @@ class HttpUrl(secrets.Secret):
         return quote(secrets.REFERENCE.sub(fill, text), _AS_WRITTEN)
 
     @staticmethod
-    def _target(url: str, template: Template) -> Target:
+    def _parse(url: str, template: Template) -> ResolvedUrl:
         try:
             parts = urlsplit(url)
             port, host = parts.port, (parts.hostname or "").encode("idna").decode()
@@ -129,7 +129,7 @@ class HttpUrl(secrets.Secret):
             secrets.conceal(password or user)  # some services take their key as the user, with no password
             login = f"{user}:{password}"
         secure = parts.scheme == "https"
-        return Target(secure, host, port or (443 if secure else 80), login, template)
+        return ResolvedUrl(secure, host, port or (443 if secure else 80), login, template)
 
     def __str__(self) -> str:
         """The server as written. A path or a query may hold a token."""

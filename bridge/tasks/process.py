@@ -17,12 +17,12 @@ from bridge.errors import Down
 from bridge.message import Message
 from bridge.tasks import child
 from bridge.tasks.base import one_line
-from bridge.tasks.group import Group, ending, environment
+from bridge.tasks.process_group import ProcessGroup, describe_exit, environment
 
 LOAD_WITHIN = 25.0  # seconds for the imports, inside the 30 that `open` has
 
 
-class Process:
+class PythonProcess:
     """One consumer's thread drives it. `hang_up` and `close` may come from another."""
 
     def __init__(self, target: str, folder: Path, key: str, *, is_step: bool) -> None:
@@ -32,7 +32,7 @@ class Process:
         self.in_use = threading.RLock()  # keeps `close` off descriptors that are being read
         self._label = f"{key}: cannot load {target}"
         self._received = bytearray()
-        self._group = Group()
+        self._group = ProcessGroup()
         self._channel, far_end = socket.socketpair()
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
@@ -112,7 +112,7 @@ class Process:
         self.wait(time.monotonic() + 1)
         status = self._child.poll()
         self._group.kill()
-        return "stopped answering" if status is None else ending(status)
+        return "stopped answering" if status is None else describe_exit(status)
 
     def hang_up(self) -> None:
         """An idle process then leaves in good order, flushing its files."""

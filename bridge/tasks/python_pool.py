@@ -9,8 +9,8 @@ from bridge.contracts import Delivery, Done, Report
 from bridge.errors import Crash, DeliveryError, Down, OutageError, Reject, Retry, Unavailable, Unconfirmed
 from bridge.message import Message, from_json
 from bridge.tasks.base import one_line, presentable
-from bridge.tasks.process import LOAD_WITHIN, Process
-from bridge.transports.kit.pool import AHEAD, Pool
+from bridge.tasks.process import LOAD_WITHIN, PythonProcess
+from bridge.transports.kit.blocking import AHEAD, BlockingDestination
 
 if TYPE_CHECKING:
     from bridge.tasks.python import PythonFunction
@@ -22,7 +22,7 @@ MAX_AFTER = 3650 * 86400.0
 _ERRORS: dict[str, type[DeliveryError]] = {"retry": Retry, "reject": Reject, "unavailable": Unavailable}
 
 
-class PythonPool(Pool):
+class PythonPool(BlockingDestination):
     """One process for each consumer. As a step, it puts what the function returned into the delivery."""
 
     def __init__(self, function: "PythonFunction", consumers: int, *, is_step: bool = False) -> None:
@@ -30,7 +30,7 @@ class PythonPool(Pool):
         self._target, self._folder, self._key = function.python, function.folder, f"{function.key}.python"
         self._timeout = function.timeout
         self._is_step = is_step
-        self._processes: dict[int, Process] = {}
+        self._processes: dict[int, PythonProcess] = {}
         self._starting = threading.Lock()
 
     def open(self, report: Report) -> None:
@@ -44,9 +44,9 @@ class PythonPool(Pool):
             raise
         super().open(report)
 
-    def _start(self) -> Process:
+    def _start(self) -> PythonProcess:
         try:
-            return Process(self._target, self._folder, self._key, is_step=self._is_step)
+            return PythonProcess(self._target, self._folder, self._key, is_step=self._is_step)
         except OSError as error:  # out of descriptors, say, which is no message's fault
             raise Down(f"{self._key}: cannot start a process: {error.strerror or error}") from None
 
@@ -63,7 +63,7 @@ class PythonPool(Pool):
         streams.catch_up()
 
     def next_batch(self) -> list[Delivery]:
-        self._batch = max(1, min(BATCH, int(AHEAD / 2 / self._pace)))  # so that little needs withdrawing
+        self._batch = max(1, min(BATCH, int(AHEAD / 2 / self._seconds_each)))  # so that little needs withdrawing
         batch = super().next_batch()
         size = 0
         for count, delivery in enumerate(batch):
@@ -77,7 +77,7 @@ class PythonPool(Pool):
         process = None
         try:
             with self._starting:
-                if self._turn.generation != self._generation:
+                if self._local.generation != self._generation:
                     return
                 process = self._processes[consumer]
                 if not process.is_alive():
@@ -94,7 +94,7 @@ class PythonPool(Pool):
                 raise
             self.report(batch, error)
 
-    def _run(self, process: Process, batch: list[Delivery]) -> None:
+    def _run(self, process: PythonProcess, batch: list[Delivery]) -> None:
         process.send([delivery.message for delivery in batch])
         failures: dict[int, DeliveryError] = {}
         finished = self._listen(process, batch, failures, time.monotonic() + AHEAD)
@@ -122,7 +122,7 @@ class PythonPool(Pool):
         self._settle(batch, failures, first, started, batch[started:end])
 
     def _listen(
-        self, process: Process, batch: list[Delivery], failures: dict[int, DeliveryError], deadline: float
+        self, process: PythonProcess, batch: list[Delivery], failures: dict[int, DeliveryError], deadline: float
     ) -> bool:
         """Takes in answers until the deadline. True once the batch has ended in good order."""
         while True:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bridge.config.server import Server
-from bridge.web.refusals import Refusal
+from bridge.web.errors import Refusal
 
 SESSION_LASTS = 12 * 3600
 NO_TOKENS = "no token is configured, so only /healthz and /readyz are open; add one under [server.tokens]"

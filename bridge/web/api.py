@@ -19,7 +19,7 @@ from bridge.operations.context import Context
 from bridge.store.browse import Selection, State
 from bridge.web import uploads
 from bridge.web.access import Caller
-from bridge.web.refusals import Refusal
+from bridge.web.errors import Refusal
 from bridge.web.service import Service, service_of
 
 T = TypeVar("T")

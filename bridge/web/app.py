@@ -13,11 +13,11 @@ from starlette.types import Message, Receive, Scope, Send
 from bridge.common import log
 from bridge.errors import BridgeError
 from bridge.web import api, metrics
-from bridge.web.brake import Brake
 from bridge.web.console import actions, messages, pages, session
+from bridge.web.errors import Refusal, refusal_for
 from bridge.web.intake import Intake
-from bridge.web.refusals import Refusal, refusal_for
 from bridge.web.service import Service, service_of
+from bridge.web.throttle import Brake
 
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

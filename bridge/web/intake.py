@@ -14,7 +14,7 @@ from bridge.operations.post import prepare
 from bridge.tasks.http_headers import from_headers
 from bridge.transports.database.destination import Conflict
 from bridge.web import uploads
-from bridge.web.refusals import Refusal
+from bridge.web.errors import Refusal
 from bridge.web.service import Service
 
 MOST_REQUESTS = 2000

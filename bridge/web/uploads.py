@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from starlette.types import Message, Receive
 
-from bridge.web.refusals import Refusal
+from bridge.web.errors import Refusal
 
 SMALL = 64 * 2**10  # a larger body waits on disk until it is whole, and there is room for it in memory
 MEMORY = 64 * 2**20  # for such bodies together; one is let through whatever its size

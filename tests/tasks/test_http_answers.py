@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from bridge import Message, Reject, Retry, Unavailable
 from bridge.contracts import Done
 from bridge.tasks.http_headers import from_headers
-from bridge.tasks.http_response import Response
+from bridge.tasks.http_response import HttpResponse
 from tests.brokers.tls import certificates
 from tests.steps.building import steps, through, unsplit
 from tests.support import hand_over
@@ -170,7 +170,7 @@ def test_an_answer_before_the_body_is_read(service, monkeypatch, status, then, k
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.sampled_from([raw for raw in SUCCESSES.values() if b"204" not in raw]), st.lists(st.integers(0, 150)))
 def test_the_status_does_not_depend_on_how_the_bytes_arrive(raw, cuts):
-    response, edges = Response(limit=100), sorted({0, *cuts, 1000})
+    response, edges = HttpResponse(limit=100), sorted({0, *cuts, 1000})
     for start, end in pairwise(edges):
         response.feed(raw[start:end])
     assert response.status == 200 and b"ok".startswith(response.body)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import urllib3
 
-from bridge.web import brake
+from bridge.web import throttle as brake
 from tests.brokers import certificates
 from tests.support import eventually
 from tests.web.client import SECRETS, Served, tokens

@@ -10,10 +10,10 @@ from bridge.errors import BridgeError, DeliveryError, Down, Reject
 from bridge.message import Message
 from bridge.store import enqueue, rows
 from bridge.store.database import Database
-from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.blocking import BlockingDestination
 
 
-class RowDestination(Pool):
+class RowDestination(BlockingDestination):
     """One queue. `keep` is how long receipts last."""
 
     copies_once = True  # `insert` is one statement

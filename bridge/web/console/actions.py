@@ -18,10 +18,10 @@ from bridge.operations import control, records, rows
 from bridge.operations.post import BadMessage
 from bridge.store.browse import Selection
 from bridge.web.console import bodies
+from bridge.web.console.listings import Place, place_of
 from bridge.web.console.messages import PATIENCE, message_of
-from bridge.web.console.places import Place, place_of
 from bridge.web.console.session import Visit, own_page, route
-from bridge.web.refusals import Refusal, refusal_for
+from bridge.web.errors import Refusal, refusal_for
 
 WAIT = 3.0  # seconds, after which a large action goes on by itself
 DONE = {"replay": "Replayed {}.", "delete": "Deleted {}.", "now": "Made {} due now.", "reject": "Gave up on {}."}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from bridge.config import Config
 from bridge.tasks import Task
-from bridge.web.console.places import queue_name
+from bridge.web.console.listings import queue_name
 
 WIDTH, HEIGHT = 188, 50
 COLUMN, ROW = WIDTH + 40, HEIGHT + 12

@@ -14,9 +14,9 @@ from bridge.operations import rows
 from bridge.operations.rows import Stored
 from bridge.store.browse import Selection
 from bridge.web.console import bodies
-from bridge.web.console.places import Place, place_of, queue_name
+from bridge.web.console.listings import Place, place_of, queue_name
 from bridge.web.console.session import Visit, route
-from bridge.web.refusals import Refusal, refusal_for
+from bridge.web.errors import Refusal, refusal_for
 
 PAGE = 50
 BROWSED = 500  # messages that a search reads on a broker

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from bridge.operations import records, status
 from bridge.tasks import Task
 from bridge.web.console import flows
-from bridge.web.console.places import queue_name
+from bridge.web.console.listings import queue_name
 from bridge.web.console.session import Visit, route
 from bridge.web.service import Snapshot
 

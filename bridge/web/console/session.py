@@ -19,7 +19,7 @@ from bridge.operations.context import Context
 from bridge.web import uploads
 from bridge.web.access import SESSION_LASTS, Caller, Role
 from bridge.web.console.render import link, templates
-from bridge.web.refusals import Refusal, refusal_for
+from bridge.web.errors import Refusal, refusal_for
 from bridge.web.service import Service, service_of
 
 MAX_FIELD = 8 * 2**20

@@ -2,12 +2,12 @@ import threading
 
 from bridge import Message, Retry
 from bridge.contracts import Done
-from bridge.transports.kit.pool import Pool
+from bridge.transports.kit.blocking import BlockingDestination
 from tests.support import hand_over
 from tests.tasks.driving import Driver
 
 
-class Scripted(Pool):
+class Scripted(BlockingDestination):
     def __init__(self, script, batch=1):
         super().__init__(1, batch)
         self.script = script

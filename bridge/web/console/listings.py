@@ -10,7 +10,7 @@ from bridge.store.database import Database
 from bridge.transports.database import DatabaseQueue
 from bridge.web.console.render import link
 from bridge.web.console.session import Visit
-from bridge.web.refusals import Refusal
+from bridge.web.errors import Refusal
 
 TABS: dict[str, State] = {"backlog": "backlog", "retrying": "retry", "dead": "dead"}
 NOUNS = {"backlog": "message", "retrying": "retry", "dead": "dead letter"}

@@ -14,7 +14,7 @@ from bridge.errors import Down, OutageError, Retry
 AHEAD = 0.05  # seconds of work that each consumer may have waiting; more would starve other instances
 
 
-class _Turn(threading.local):
+class _ConsumerState(threading.local):
     """What a consumer's thread knows of the batch in its hands."""
 
     generation: int | None = None
@@ -23,7 +23,7 @@ class _Turn(threading.local):
     returned = 0
 
 
-class Pool(Destination):
+class BlockingDestination(Destination):
     """Runs `deliver` on `consumers` threads, in batches of at most `batch`."""
 
     def __init__(self, consumers: int, batch: int = 1, stall_timeout: float = 30.0) -> None:
@@ -34,8 +34,8 @@ class Pool(Destination):
         self._generation = 0  # threads of an earlier `open` end when they see it move
         self._halted = False
         self._recalls = 0
-        self._turn = _Turn()
-        self._pace = 1.0  # seconds a message, smoothed
+        self._local = _ConsumerState()
+        self._seconds_each = 1.0  # seconds a message, smoothed
         self.limits = Limits(self._window(), stall_timeout=stall_timeout)
 
     @abstractmethod
@@ -57,22 +57,22 @@ class Pool(Destination):
             self._changed.notify(len(deliveries))
 
     def report(self, deliveries: Sequence[Delivery], outcome: Outcome) -> None:
-        turn = self._turn
-        if turn.generation not in (None, self._generation):
+        state = self._local
+        if state.generation not in (None, self._generation):
             return  # given up by `close`, and perhaps submitted again since
         if isinstance(outcome, OutageError | BatchRefused):
             self._halted = True  # until the worker has seen it, so that nothing overtakes these
         self._report(deliveries, outcome)
-        if turn.generation is not None:
-            turn.answered += deliveries
+        if state.generation is not None:
+            state.answered += deliveries
 
     def give_back(self, deliveries: Sequence[Delivery], *, halt: bool = False) -> None:
         """For `deliver`: these have not started, so any consumer may have them. `halt` if an Unavailable follows."""
-        turn = self._turn
-        turn.returned += len(deliveries)
+        state = self._local
+        state.returned += len(deliveries)
         with self._changed:
-            if (turn.generation, turn.recalls) == (self._generation, self._recalls):
-                turn.answered += deliveries
+            if (state.generation, state.recalls) == (self._generation, self._recalls):
+                state.answered += deliveries
                 self._halted |= halt
                 self._waiting.extendleft(reversed(deliveries))
                 self._changed.notify(len(deliveries))
@@ -95,8 +95,8 @@ class Pool(Destination):
             self._changed.notify_all()
 
     def _window(self) -> int:
-        """How many messages are worth having at the consumers' present pace."""
-        return min(max(WINDOW, self.consumers), self.consumers + round(self.consumers * AHEAD / self._pace))
+        """How many messages are worth having at the consumers' present speed."""
+        return min(max(WINDOW, self.consumers), self.consumers + round(self.consumers * AHEAD / self._seconds_each))
 
     def next_batch(self) -> list[Delivery]:
         """A fair share of what waits. Called with the lock held and at least one delivery waiting."""
@@ -108,25 +108,25 @@ class Pool(Destination):
         return batch
 
     def _consume(self, consumer: int, generation: int) -> None:
-        turn = self._turn
-        turn.generation = generation
+        state = self._local
+        state.generation = generation
         while True:
             batch: list[Delivery] = []  # an idle thread holds no bodies
-            turn.answered, turn.returned = [], 0
+            state.answered, state.returned = [], 0
             with self._changed:
                 self._changed.wait_for(lambda: generation != self._generation or (self._waiting and not self._halted))
                 if generation != self._generation:
                     return
-                batch, turn.recalls = self.next_batch(), self._recalls
+                batch, state.recalls = self.next_batch(), self._recalls
             started = time.perf_counter()
             try:
                 self.deliver(batch, consumer)
-                if len(turn.answered) < len(batch) and generation == self._generation:
+                if len(state.answered) < len(batch) and generation == self._generation:
                     raise RuntimeError(f"{type(self).__name__} gave the message no outcome")
             except BaseException as error:  # a fault of ours must not lose the thread, or leave the batch unanswered
-                answered = set(turn.answered)
+                answered = set(state.answered)
                 fault = Retry(redact(f"{type(error).__name__}: {error}"), detail=redact(traceback.format_exc()))
                 self.report([delivery for delivery in batch if delivery not in answered], fault)
-            pace = max((time.perf_counter() - started) / max(1, len(batch) - turn.returned), 1e-6)
-            self._pace = (self._pace * pace) ** 0.5
+            seconds_each = max((time.perf_counter() - started) / max(1, len(batch) - state.returned), 1e-6)
+            self._seconds_each = (self._seconds_each * seconds_each) ** 0.5
             self.limits = self.limits._replace(window=self._window())

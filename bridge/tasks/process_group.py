@@ -29,7 +29,7 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _SYSTEMD}
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     """How a process ended, to follow its name in a sentence."""
     if status >= 0:
         return f"exited with status {status}"
@@ -37,7 +37,7 @@ def ending(status: int) -> str:
     return f"was killed by {name}" + (" (out of memory?)" if status == -signal.SIGKILL else "")
 
 
-class Group:
+class ProcessGroup:
     """A process group for one child at a time, and all that it starts.
 
     Being apart from the daemon's, it misses a Ctrl-C, so work in flight can finish. Any thread may `close` it.
