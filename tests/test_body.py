@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bridge import BridgeError, Message, Reject
 from bridge.common.body import MAX_BODY, BodyTooLarge, UnreadableBody, declared
-from bridge.common.display import describe
+from bridge.common.display import describe_message
 from bridge.message import from_json, validate
 from bridge.operations.rows import edited
 from tests.steps.building import through
@@ -39,7 +39,7 @@ FORMS = [
 def test_a_body_is_read_as_declared(body, content_type, encoding):
     message = Message(body, content_type=content_type, content_encoding=encoding)
     assert (message.text(), message.json()["name"]) == (TEXT, "Zoë")
-    assert '{\\"name\\":' in describe(message)
+    assert '{\\"name\\":' in describe_message(message)
     assert through(message, {"map": "body"}) == Message(TEXT, content_type=JSON)
     assert through(message, {"set": {"name": "{body.name}"}}) == message.replace(parameters={"name": "Zoë"})
     assert message.replace(body="é").text() == edited(message, "é", {}).text() == "é"
@@ -102,7 +102,7 @@ def test_decompressing_stops_at_the_limit():
     bomb = Message(gzip.compress(bytes(2**20)) * (MAX_BODY // 2**20 + 1), content_encoding="gzip")
     with pytest.raises(Reject, match="more than the limit of 100 MiB"):
         through(bomb, {"map": "body"})
-    assert "starts" in describe(bomb)
+    assert "starts" in describe_message(bomb)
     assert declared(None, "deflate").text(zlib.compress(b"abc"), 3) == "abc"
     with pytest.raises(BodyTooLarge):
         declared(None, "deflate").text(zlib.compress(b"abcd"), 3)

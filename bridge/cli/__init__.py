@@ -5,12 +5,11 @@ import gc
 
 import click
 
-from bridge.cli import alerts as mend
-from bridge.cli import failures, logs, messages, run, seek, serve, setup, watch
-from bridge.cli.options import Group, config_options
+from bridge.cli import alerts, failures, logs, messages, run, seek, serve, setup, watch
+from bridge.cli.options import CommandGroup, config_options
 
 
-@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="queue-bridge", message="queue-bridge %(version)s")
 @config_options
 def main() -> None:
@@ -27,6 +26,6 @@ for command in (
     *(messages.post, messages.peek, messages.delete, messages.try_),
     *(watch.status, watch.reports, watch.pause, watch.resume, seek.seek),
     *(failures.dead, failures.retries),
-    *(mend.adopt, mend.dismiss),
+    *(alerts.adopt, alerts.dismiss),
 ):
     main.add_command(command)

@@ -9,7 +9,7 @@ import click
 
 from bridge.cli.options import F, completer, config_loader, config_options, json_option, open_bridge
 from bridge.cli.output import complain, print_json, say
-from bridge.common.display import describe, plural
+from bridge.common.display import describe_message, plural
 from bridge.errors import BridgeError
 from bridge.message import MAX_BODY, Message, to_json
 
@@ -106,9 +106,9 @@ def _checked_first(file: IO[bytes]) -> Iterator[Message]:
 
 def print_message(item: "Stored | Message") -> None:
     if isinstance(item, Message):
-        return click.echo(describe(item, "message"))
+        return click.echo(describe_message(item, "message"))
     where = f"{item.row} in {item.queue}, {'in work' if item.in_work else item.state}"
-    click.echo(describe(item.message, where + (f", due {item.due_at}" if item.due_at else "")))
+    click.echo(describe_message(item.message, where + (f", due {item.due_at}" if item.due_at else "")))
 
 
 @click.command()
@@ -160,5 +160,5 @@ def try_(rule: str, jsonl: Any, as_json: bool) -> None:
             print_json([result.to_json()])
             continue
         heading = f"message {number}: {result.summary()}"
-        click.echo(describe(result.message, heading)) if result.message else say(heading)
+        click.echo(describe_message(result.message, heading)) if result.message else say(heading)
     sys.exit(int(failed))

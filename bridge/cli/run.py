@@ -77,7 +77,7 @@ def run(
     with _serving(daemon, listen) if serve else nullcontext(), _progress(daemon, shown=drain and os.isatty(2)):
         ended = daemon.run()
     if daemon.drain:
-        sys.exit(_verdict(daemon, ended))
+        sys.exit(_exit_status(daemon, ended))
 
 
 @contextmanager
@@ -117,7 +117,7 @@ def _progress(daemon: "Daemon", *, shown: bool) -> Iterator[None]:
             bar.update(task, total=meter.done(), completed=meter.done())
 
 
-def _verdict(daemon: "Daemon", ended: Sequence["RunningRule"]) -> int:
+def _exit_status(daemon: "Daemon", ended: Sequence["RunningRule"]) -> int:
     from bridge.operations.progress import remains
 
     assert daemon.drain

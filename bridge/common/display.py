@@ -78,7 +78,7 @@ def _body(message: Message) -> str:
     return f"{summary}, {'starts' if len(start) > START else 'is'} {_shown(start[:START])}" if start else summary
 
 
-def describe(message: Message, heading: str = "message") -> str:
+def describe_message(message: Message, heading: str = "message") -> str:
     origin = message.origin
     pairs = [
         ("OriginalQueueName", origin and origin.queue),

@@ -17,7 +17,7 @@ STUCK_AFTER = 2.0  # seconds in which the reader has taken nothing, after which 
 LINE_WITHIN = 0.05  # seconds that a thread waits for its own log line, so that a crash rarely loses one
 
 
-class Stream:
+class OutputStream:
     """Only its own thread writes to the descriptor, and so only that thread can block or meet an error."""
 
     def __init__(self, name: str, descriptor: int) -> None:
@@ -129,7 +129,7 @@ class Stream:
         return 0
 
 
-STDOUT, STDERR = Stream("stdout", 1), Stream("stderr", 2)
+STDOUT, STDERR = OutputStream("stdout", 1), OutputStream("stderr", 2)
 
 
 @atexit.register

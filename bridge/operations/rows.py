@@ -94,7 +94,7 @@ def page(database: Database, selection: Selection, size: int, body_bytes: int) -
 
 def one(database: Database, selection: Selection, body_bytes: int | None = None) -> Stored:
     """The row that the selection's id names. Raises NotFound."""
-    for item in find(database, _pinned(database, selection), body_bytes):
+    for item in find(database, _with_row_ids(database, selection), body_bytes):
         return item
     raise NotFound("someone else has just dealt with that message")
 
@@ -107,7 +107,7 @@ def still_there(database: Database, selection: Selection) -> Selection:
     return replace(selection, ids=ids, limit=len(ids))
 
 
-def home_of(context: Context, name: str) -> tuple[Database, list[str]] | None:
+def location_of(context: Context, name: str) -> tuple[Database, list[str]] | None:
     """Where a queue's rows are, unless it is on a broker."""
     if isinstance(context.config.queues.get(name), DatabaseQueue):
         context.identified()  # its URL may name the store in other words
@@ -121,8 +121,8 @@ def home_of(context: Context, name: str) -> tuple[Database, list[str]] | None:
 
 def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> Iterator[Stored | Message]:
     """The messages that wait in a queue, oldest first."""
-    if home := home_of(context, name):
-        yield from find(home[0], Selection("live", home[1], [wanted] if wanted else [], limit=limit))
+    if location := location_of(context, name):
+        yield from find(location[0], Selection("live", location[1], [wanted] if wanted else [], limit=limit))
         return
     messages = context.config.queues[name].peek(context.for_looking_at(context.config.queues[name]))
     matching = (m for m in messages if wanted is None or wanted in (m.id, m.origin and m.origin.id))
@@ -133,10 +133,10 @@ def peek(context: Context, name: str, wanted: str | None, limit: int | None) -> 
 
 
 def delete_from(context: Context, name: str, ids: Sequence[str], who: str) -> int:
-    home = home_of(context, name)
-    if home is None:
+    location = location_of(context, name)
+    if location is None:
         raise ConfigError(f"{name} is on a broker; only messages in a database queue can be deleted")
-    return delete(home[0], Selection("live", home[1], ids), who)
+    return delete(location[0], Selection("live", location[1], ids), who)
 
 
 def delete(database: Database, selection: Selection, who: str) -> int:
@@ -183,7 +183,7 @@ def summary(context: Context, selection: Selection) -> list[dict[str, Any]]:
 def count(context: Context, selection: Selection) -> int:
     """How many rows an action on this selection would take."""
     try:
-        return browse.count(context.store, _pinned(context.store, selection))
+        return browse.count(context.store, _with_row_ids(context.store, selection))
     except NoStore:
         return 0
 
@@ -213,7 +213,7 @@ def replay(
     if edit:
         if len(selection.ids) != 1:
             raise ConfigError("an edit needs exactly one dead letter, chosen by its id")
-        selection = _pinned(context.store, selection)
+        selection = _with_row_ids(context.store, selection)
         for row in browse.find(context.store, selection):
             message = _stored(row).message
             changed = prepare(edit(message)).message.replace(failure=rows.decode(row)[0].failure)
@@ -250,7 +250,7 @@ def edited(message: Message, body: bytes | str | None, parameters: dict[str, Any
     return message
 
 
-def _pinned(database: Database, selection: Selection) -> Selection:
+def _with_row_ids(database: Database, selection: Selection) -> Selection:
     """The selection with each id turned into its one row. Ids can repeat, and a guess could delete an order."""
     found = []
     for wanted in selection.ids:
@@ -274,7 +274,7 @@ def _change(
     change: Callable[[sa.Connection, list[int]], list[str]],
 ) -> int:
     try:
-        selection = _pinned(database, selection)
+        selection = _with_row_ids(database, selection)
         last = browse.last_row(database)  # what fails while we work is not what the operator chose
     except NoStore as error:
         if selection.ids:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from bridge.common.display import describe, json_line
+from bridge.common.display import describe_message, json_line
 from bridge.contracts import Delivery, Destination, Done
 from bridge.errors import Down
 from bridge.message import to_json
@@ -33,7 +33,7 @@ class DumpDestination(BlockingDestination):
     def __init__(self, task: DumpTask) -> None:
         super().__init__(consumers=1, batch=200)
         self._key = task.key
-        self._format = describe if task.format == "text" else lambda message: json_line(to_json(message))
+        self._format = describe_message if task.format == "text" else lambda message: json_line(to_json(message))
 
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         text = "".join(f"{self._format(delivery.message)}\n" for delivery in batch)

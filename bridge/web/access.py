@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bridge.config.server import Server
-from bridge.web.errors import Refusal
+from bridge.web.errors import HttpError
 
 SESSION_LASTS = 12 * 3600
 NO_TOKENS = "no token is configured, so only /healthz and /readyz are open; add one under [server.tokens]"
@@ -25,7 +25,7 @@ class Caller:
 
     def require(self, role: Role) -> "Caller":
         if self.role not in (role, "operator"):
-            raise Refusal(403, f"the token {self.name} is not {'an operator' if role == 'operator' else 'a viewer'}")
+            raise HttpError(403, f"the token {self.name} is not {'an operator' if role == 'operator' else 'a viewer'}")
         return self
 
     def sign(self, purpose: str, text: str) -> str:
@@ -55,7 +55,7 @@ class Access:
         key = _key(secret)
         matching = [caller for caller in self.callers if hmac.compare_digest(caller.key, key)]
         if not matching:
-            raise Refusal(401, "unknown token" if self.callers else NO_TOKENS)
+            raise HttpError(401, "unknown token" if self.callers else NO_TOKENS)
         return matching[0]
 
     def by_header(self, authorization: str | None, *, basic: bool = False) -> Caller:
@@ -65,9 +65,9 @@ class Access:
             try:
                 secret = b64decode(secret).decode().partition(":")[2]
             except ValueError:
-                raise Refusal(401, "the Basic login cannot be read") from None
+                raise HttpError(401, "the Basic login cannot be read") from None
         elif scheme.lower() != "bearer":
-            raise Refusal(401, "send a token, as Authorization: Bearer SECRET" if self.callers else NO_TOKENS)
+            raise HttpError(401, "send a token, as Authorization: Bearer SECRET" if self.callers else NO_TOKENS)
         return self.by_secret(secret.strip())
 
     def by_session(self, session: str) -> Caller | None:

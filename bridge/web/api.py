@@ -19,7 +19,7 @@ from bridge.operations.context import Context
 from bridge.store.browse import Selection, State
 from bridge.web import uploads
 from bridge.web.access import Caller
-from bridge.web.errors import Refusal
+from bridge.web.errors import HttpError
 from bridge.web.service import Service, service_of
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Json(JSONResponse):
         return json_line(content).encode() + b"\n"
 
 
-class Terms(msgspec.Struct, forbid_unknown_fields=True):
+class SelectionParams(msgspec.Struct, forbid_unknown_fields=True):
     """A misspelt term would widen a deletion, so none is passed over."""
 
     ids: list[str] = []
@@ -44,42 +44,44 @@ class Terms(msgspec.Struct, forbid_unknown_fields=True):
     since: str | None = None
 
     def select(self, context: Context, state: State, **more: Any) -> Selection:
-        return rows.select(context, state, **{name: getattr(self, name) for name in Terms.__struct_fields__}, **more)
+        return rows.select(
+            context, state, **{name: getattr(self, name) for name in SelectionParams.__struct_fields__}, **more
+        )
 
 
-class Listing(Terms):
+class ListParams(SelectionParams):
     limit: Limit = 100
     after: Number = 0
 
 
-class Order(Terms):
+class ActionParams(SelectionParams):
     limit: Annotated[int, msgspec.Meta(ge=1, le=2**62)] | None = None
     all: bool = False
     dry_run: bool = False
 
 
-class Replay(Order):
+class ReplayParams(ActionParams):
     rate: str | int | float | None = None
     edit: dict[str, Any] | None = None
 
 
-class Latest(msgspec.Struct, forbid_unknown_fields=True):
+class LatestParams(msgspec.Struct, forbid_unknown_fields=True):
     rules: list[str] = []
     limit: Limit = 50
 
 
-class Peek(msgspec.Struct, forbid_unknown_fields=True):
+class PeekParams(msgspec.Struct, forbid_unknown_fields=True):
     search: str | None = None
     limit: Limit = 10
     after: Number = 0
 
 
-class Ids(msgspec.Struct, forbid_unknown_fields=True):
+class IdsParams(msgspec.Struct, forbid_unknown_fields=True):
     ids: Annotated[list[str], msgspec.Meta(min_length=1)]
 
 
 @dataclass
-class Call:
+class ApiCall:
     service: Service
     caller: Caller
     request: Request
@@ -93,22 +95,22 @@ class Call:
     def name(self) -> str:
         return str(self.request.path_params["name"])
 
-    def terms(self, kind: type[T]) -> T:
+    def params(self, kind: type[T]) -> T:
         """From the query of a GET, or the JSON body of a POST."""
         query = self.request.query_params
         try:
             if self.request.method == "POST":
                 if query:
-                    raise Refusal(400, "give the terms as a JSON body, not in the URL")
+                    raise HttpError(400, "give the terms as a JSON body, not in the URL")
                 return msgspec.json.decode(self.body or b"{}", type=kind)
             given = {name: query.getlist(name) if name in ("ids", "rules", "queues") else query[name] for name in query}
             return msgspec.convert(given, kind, strict=False)
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-            raise Refusal(400, str(error)) from None
+            raise HttpError(400, str(error)) from None
 
 
-def _route(method: str, path: str, answer: Callable[[Call], Any]) -> Route:
-    def respond(call: Call) -> Response:
+def _route(method: str, path: str, answer: Callable[[ApiCall], Any]) -> Route:
+    def respond(call: ApiCall) -> Response:
         result = call.service.change(lambda: answer(call)) if method == "POST" else answer(call)
         return result if isinstance(result, Response) else Json(result)
 
@@ -120,20 +122,20 @@ def _route(method: str, path: str, answer: Callable[[Call], Any]) -> Route:
             limit = 2 * server.max_body + 2**20  # an edit has a body in it
             receive = uploads.bounded(request.receive, request.headers.get("content-length"), limit, server.timeout)
             body = await Request(request.scope, receive).body()
-        return await run_in_threadpool(respond, Call(service, caller, request, body))
+        return await run_in_threadpool(respond, ApiCall(service, caller, request, body))
 
     return Route(path, endpoint, methods=[method])
 
 
-def _status(call: Call) -> Any:
-    patterns = call.terms(Latest).rules
+def _status(call: ApiCall) -> Any:
+    patterns = call.params(LatestParams).rules
     found = status.status(call.context, patterns) if patterns else call.service.snapshot().rows
     return {"rows": found, "problems": status.problems(found)}
 
 
-def _reports(call: Call) -> Any:
-    terms = call.terms(Latest)
-    return {"reports": status.reports(call.context, terms.rules, terms.limit)}
+def _reports(call: ApiCall) -> Any:
+    params = call.params(LatestParams)
+    return {"reports": status.reports(call.context, params.rules, params.limit)}
 
 
 def _listed(item: rows.Stored | Message) -> dict[str, Any]:
@@ -152,55 +154,55 @@ def _page(found: tuple[list[rows.Stored], int | None]) -> Any:
     return {"messages": [_listed(item) for item in found[0]], "next": found[1]}
 
 
-def _list(state: State, call: Call) -> Any:
-    terms = call.terms(Listing)
-    selection = terms.select(call.context, state, after=terms.after)
-    return _page(rows.page(call.context.store, selection, terms.limit, LISTED_BODY))
+def _list(state: State, call: ApiCall) -> Any:
+    params = call.params(ListParams)
+    selection = params.select(call.context, state, after=params.after)
+    return _page(rows.page(call.context.store, selection, params.limit, LISTED_BODY))
 
 
-def _summary(state: State, call: Call) -> Any:
-    terms = call.terms(Listing)
-    return {"groups": rows.summary(call.context, terms.select(call.context, state, limit=terms.limit))}
+def _summary(state: State, call: ApiCall) -> Any:
+    params = call.params(ListParams)
+    return {"groups": rows.summary(call.context, params.select(call.context, state, limit=params.limit))}
 
 
-def _show(state: State, call: Call) -> Any:
+def _show(state: State, call: ApiCall) -> Any:
     return rows.one(call.context.store, Selection(state, ids=[call.request.path_params["id"]])).to_json()
 
 
-def _peek(call: Call) -> Any:
-    terms = call.terms(Peek)
-    if home := rows.home_of(call.context, call.name):
-        selection = Selection("live", home[1], search=terms.search, after=terms.after)
-        return _page(rows.page(home[0], selection, terms.limit, LISTED_BODY))
-    found = rows.peek(call.context, call.name, terms.search, terms.limit)
+def _peek(call: ApiCall) -> Any:
+    params = call.params(PeekParams)
+    if location := rows.location_of(call.context, call.name):
+        selection = Selection("live", location[1], search=params.search, after=params.after)
+        return _page(rows.page(location[0], selection, params.limit, LISTED_BODY))
+    found = rows.peek(call.context, call.name, params.search, params.limit)
     return {"messages": [_listed(item) for item in found], "next": None}
 
 
-def _peek_one(call: Call) -> Any:
+def _peek_one(call: ApiCall) -> Any:
     for item in rows.peek(call.context, call.name, call.request.path_params["id"], 1):
         return to_json(item) if isinstance(item, Message) else item.to_json()
     raise rows.NotFound(f"no message in {call.name} has that id")
 
 
-def _delete(call: Call) -> Any:
-    return {"count": rows.delete_from(call.context, call.name, call.terms(Ids).ids, call.caller.name)}
+def _delete(call: ApiCall) -> Any:
+    return {"count": rows.delete_from(call.context, call.name, call.params(IdsParams).ids, call.caller.name)}
 
 
-def _act(state: State, action: Any, call: Call) -> Any:
-    order = call.terms(Replay if action == "replay" else Order)
-    if not (order.all or order.limit or any(getattr(order, name) for name in Terms.__struct_fields__)):
-        raise Refusal(400, 'choose by ids, rules, queues, search, error, since or limit, or give "all": true')
+def _act(state: State, action: Any, call: ApiCall) -> Any:
+    params = call.params(ReplayParams if action == "replay" else ActionParams)
+    if not (params.all or params.limit or any(getattr(params, name) for name in SelectionParams.__struct_fields__)):
+        raise HttpError(400, 'choose by ids, rules, queues, search, error, since or limit, or give "all": true')
     context, who = call.context, call.caller.name
-    selection = order.select(context, state, limit=order.limit)
-    if order.dry_run:
+    selection = params.select(context, state, limit=params.limit)
+    if params.dry_run:
         return {"count": rows.count(context, selection), "dry_run": True}
-    if not isinstance(order, Replay):
+    if not isinstance(params, ReplayParams):
         return {"count": rows.act(context, action, selection, who)}
     try:
-        rate = None if order.rate is None or order.rate == "" else parse_replay_rate(order.rate)
-        edit = _editor(order.edit) if order.edit else None
+        rate = None if params.rate is None or params.rate == "" else parse_replay_rate(params.rate)
+        edit = _editor(params.edit) if params.edit else None
     except (ValueError, RecursionError) as error:
-        raise Refusal(400, str(error)) from None
+        raise HttpError(400, str(error)) from None
     return {"count": rows.replay(context, selection, who, rate, edit)}
 
 
@@ -212,7 +214,7 @@ def _editor(edit: dict[str, Any]) -> Callable[[Message], Message]:
     return lambda old: rows.edited(old, body, old.parameters if edit.get("parameters") is None else new.parameters)
 
 
-def _pause(paused: bool, call: Call) -> Any:
+def _pause(paused: bool, call: ApiCall) -> Any:
     names, behind = control.set_paused(call.context, [call.name], call.caller.name, paused=paused)
     return {"rules": names, "not_confirmed_by": behind}
 
@@ -229,8 +231,8 @@ def _failed(path: str, state: State, *actions: str) -> list[Route]:
 ROUTES = [
     _route("GET", "/status", _status),
     _route("GET", "/reports", _reports),
-    _route("GET", "/alerts", lambda call: {"alerts": records.alerts(call.context, call.terms(Latest).limit)}),
-    _route("GET", "/actions", lambda call: {"actions": records.actions(call.context, call.terms(Latest).limit)}),
+    _route("GET", "/alerts", lambda call: {"alerts": records.alerts(call.context, call.params(LatestParams).limit)}),
+    _route("GET", "/actions", lambda call: {"actions": records.actions(call.context, call.params(LatestParams).limit)}),
     _route("POST", "/rules/{name:path}/pause", partial(_pause, True)),
     _route("POST", "/rules/{name:path}/resume", partial(_pause, False)),
     _route("GET", "/queues/{name:path}/messages", _peek),

@@ -14,10 +14,10 @@ from bridge.common import log
 from bridge.errors import BridgeError
 from bridge.web import api, metrics
 from bridge.web.console import actions, messages, pages, session
-from bridge.web.errors import Refusal, refusal_for
-from bridge.web.intake import Intake
+from bridge.web.errors import HttpError, http_error_for
+from bridge.web.intake import HttpIntake
 from bridge.web.service import Service, service_of
-from bridge.web.throttle import Brake
+from bridge.web.throttle import LoginThrottle
 
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -37,7 +37,7 @@ async def _alive(request: Request) -> Response:
 
 def _ready(request: Request) -> Response:
     if not service_of(request).is_ready():
-        raise Refusal(503, "the store does not answer")
+        raise HttpError(503, "the store does not answer")
     return PlainTextResponse("ok\n")
 
 
@@ -46,20 +46,20 @@ async def _only_post(request: Request) -> Response:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = refusal_for(error)
+    refusal = http_error_for(error)
     if request.url.path.startswith("/api/"):
         return api.Json({"error": refusal.reason}, refusal.status, refusal.headers)
     return _as_text(refusal)
 
 
-def _as_text(refusal: Refusal) -> Response:
+def _as_text(refusal: HttpError) -> Response:
     return PlainTextResponse(refusal.reason + "\n", refusal.status, refusal.headers)
 
 
 class App:
     def __init__(self, service: Service) -> None:
-        self._intake = Intake()
-        self._brake = Brake()
+        self._intake = HttpIntake()
+        self._throttle = LoginThrottle()
         routes = [
             Route("/healthz", _alive),
             Route("/readyz", _ready),
@@ -69,7 +69,7 @@ class App:
             Mount("/static", StaticFiles(directory=Path(pages.__file__).with_name("static"))),
             *(route for module in (session, pages, messages, actions) for route in module.ROUTES),
         ]
-        handlers = dict.fromkeys((Refusal, BridgeError, HTTPException), _refuse)
+        handlers = dict.fromkeys((HttpError, BridgeError, HTTPException), _refuse)
         self._rest = Starlette(routes=routes, exception_handlers=handlers)
         self._rest.router.redirect_slashes = False
         self.service = service  # a reload puts another in its place
@@ -80,7 +80,7 @@ class App:
         async def send_guarded(event: Message) -> None:
             if event["type"] == "http.response.start":
                 if event["status"] == 401:
-                    await self._brake.hold(scope["client"] and scope["client"][0])
+                    await self._throttle.delay(scope["client"] and scope["client"][0])
                 caching = b"no-cache" if path.startswith("/static/") else b"no-store"
                 event["headers"] = [*event["headers"], *_HEADERS, (b"cache-control", caching)]
             await send(event)
@@ -90,7 +90,7 @@ class App:
                 await self._intake.handle(self.service, path[8:-9], scope, receive, send)
             else:
                 await self._rest({**scope, "service": self.service}, receive, send_guarded)
-        except Refusal as refusal:  # the intake's, which no longer counts it among its requests
+        except HttpError as refusal:  # the intake's, which no longer counts it among its requests
             await _as_text(refusal)(scope, receive, send_guarded)
         except Exception:
             log.exception("internal error", path=path)

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from bridge.common.supervisor import in_background
 
 T = TypeVar("T")
-MOST = 64
-REST = 4  # an answer stays fresh for this many times as long as it took
-LONGEST_REST = 10.0
+MAX_ENTRIES = 64
+FRESH_FACTOR = 4  # an answer stays fresh for this many times as long as it took
+MAX_FRESH = 10.0
 
 
 @dataclass
@@ -28,20 +28,20 @@ class Cache:
         self._entries: dict[Hashable, _Entry] = {}
 
     def get(
-        self, key: Hashable, compute: Callable[[], T], *, fresh: float, patience: float, stale: float = 10
+        self, key: Hashable, compute: Callable[[], T], *, fresh: float, timeout: float, stale: float = 10
     ) -> T | None:
-        """None if there is no answer within `patience` seconds; the work goes on. Raises what `compute` raised.
+        """None if there is no answer within `timeout` seconds; the work goes on. Raises what `compute` raised.
 
         For `stale` seconds after it was fresh, an answer will still do while the next is on its way.
         """
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())
-            if len(self._entries) > MOST:
+            if len(self._entries) > MAX_ENTRIES:
                 del self._entries[next(iter(self._entries))]
             if entry.latest is None or (entry.latest.done() and time.monotonic() > entry.fresh_until):
                 entry.earlier, entry.latest = entry.latest, in_background(lambda: _timed(entry, compute, fresh))
             latest, earlier = entry.latest, entry.earlier if time.monotonic() < entry.fresh_until + stale else None
-        wait([latest], min(patience, 0.05) if earlier else patience)
+        wait([latest], min(timeout, 0.05) if earlier else timeout)
         answer = latest if latest.done() else earlier
         return answer.result() if answer else None
 
@@ -51,10 +51,10 @@ class Cache:
 
 
 def _timed(entry: _Entry, compute: Callable[[], T], fresh: float) -> T:
-    started, rest = time.monotonic(), 0.0
+    started, earned = time.monotonic(), 0.0
     try:
         answer = compute()
-        rest = min(LONGEST_REST, REST * (time.monotonic() - started))
+        earned = min(MAX_FRESH, FRESH_FACTOR * (time.monotonic() - started))
         return answer
     finally:
-        entry.fresh_until = time.monotonic() + max(fresh, rest)
+        entry.fresh_until = time.monotonic() + max(fresh, earned)

@@ -11,7 +11,7 @@ from bridge.store.database import NoStore
 RETRY_AFTER = 5
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, reason: str) -> None:
         self.status = status
         self.reason = printable(redact(reason.replace("\n", "; ")))[:1000]
@@ -22,13 +22,13 @@ class Refusal(Exception):
         }.get(status, {})
 
 
-def refusal_for(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def http_error_for(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
         return error
     if isinstance(error, HTTPException):
-        refusal = Refusal(error.status_code, error.detail.lower())
+        refusal = HttpError(error.status_code, error.detail.lower())
         refusal.headers |= error.headers or {}
         return refusal
     assert isinstance(error, BridgeError)
     statuses = ((NotFound, 404), (Unavailable | NoStore, 503), (ConfigError | ValueError, 400))
-    return Refusal(next((status for kind, status in statuses if isinstance(error, kind)), 409), str(error))
+    return HttpError(next((status for kind, status in statuses if isinstance(error, kind)), 409), str(error))

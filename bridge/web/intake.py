@@ -14,7 +14,7 @@ from bridge.operations.post import prepare
 from bridge.tasks.http_headers import from_headers
 from bridge.transports.database.destination import Conflict
 from bridge.web import uploads
-from bridge.web.errors import Refusal
+from bridge.web.errors import HttpError
 from bridge.web.service import Service
 
 MOST_REQUESTS = 2000
@@ -22,7 +22,7 @@ MAX_KEY = 500
 _ACCEPTED = {"type": "http.response.start", "status": 204}, {"type": "http.response.body"}
 
 
-class Lane:
+class PostBatcher:
     """One queue's requests. Those that arrive during a commit share the next."""
 
     def __init__(self, service: Service, name: str) -> None:
@@ -51,7 +51,7 @@ class Lane:
         deliveries = list(batch)
         try:
             posted = asyncio.wrap_future(in_background(lambda: self._deliver(deliveries)))
-        except RuntimeError as error:  # no thread can be started; the lane must live on for later requests
+        except RuntimeError as error:  # no thread can be started; the batcher must live on for later requests
             posted = asyncio.get_running_loop().create_future()
             posted.set_result(dict.fromkeys(batch, Down(str(error))))
         await asyncio.wait([posted], timeout=timeout)
@@ -74,27 +74,27 @@ class Lane:
                 log.exception("internal error")
             return dict.fromkeys(deliveries, Down(str(error)))
 
-    def outage(self, cause: DeliveryError) -> Refusal:
+    def outage(self, cause: DeliveryError) -> HttpError:
         """The cause names servers, which is for the log and not for a sender."""
         if time.monotonic() > self._logged_at + 10:
             self._logged_at = time.monotonic()
             log.warning("intake refused", queue=self.name, reason=str(cause))
-        return Refusal(503, f"{self.name} could not confirm the message; send it again")
+        return HttpError(503, f"{self.name} could not confirm the message; send it again")
 
 
-class Intake:
+class HttpIntake:
     def __init__(self) -> None:
         self.answers: Counter[tuple[str, int]] = Counter()  # by queue and status
         self._uploads = uploads.Uploads()
-        self._lanes: dict[str, Lane] = {}
+        self._batchers: dict[str, PostBatcher] = {}
         self._requests = 0
 
     async def handle(self, service: Service, name: str, scope: Scope, receive: Receive, send: Send) -> None:
-        """Raises Refusal, for the caller to send."""
+        """Raises HttpError, for the caller to send."""
         self._requests += 1
         try:
             await self._take(service, name, scope, receive)
-        except Refusal as refusal:
+        except HttpError as refusal:
             is_known = name in service.config.queues or name in service.config.topics
             self.answers[name if is_known else "", refusal.status] += 1
             raise
@@ -111,20 +111,20 @@ class Intake:
         caller = service.access.by_header(headers.get("authorization"), basic=True)
         if name not in caller.post:
             if name in config.queues or name in config.topics:
-                raise Refusal(403, f"the token {caller.name} may not post to {name}")
-            raise Refusal(404, f"no queue or topic is named {name!r:.200}")
+                raise HttpError(403, f"the token {caller.name} may not post to {name}")
+            raise HttpError(404, f"no queue or topic is named {name!r:.200}")
         if len(headers) < len(pairs):
             for header in ("idempotency-key", "transfer-encoding"):
                 if sum(other == header for other, _ in pairs) > 1:
-                    raise Refusal(400, f"the header {header.title()} is given twice")
+                    raise HttpError(400, f"the header {header.title()} is given twice")
         uploads.check_framing(headers)
         key = headers.get("idempotency-key")
         if key is not None:
             if not 0 < len(key) <= MAX_KEY:
-                raise Refusal(400, f"Idempotency-Key must have 1 to {MAX_KEY} characters")
+                raise HttpError(400, f"Idempotency-Key must have 1 to {MAX_KEY} characters")
             key = f"{caller.name!r} {key}"  # so that two senders' order numbers cannot meet
         if self._requests > MOST_REQUESTS:
-            raise Refusal(503, "too many requests at once")
+            raise HttpError(503, "too many requests at once")
         declared, server = headers.get("content-length"), config.server
         if not ("is_whole" in scope and declared and int(declared) <= server.max_body):  # the usual case needs no timer
             receive = uploads.bounded(receive, declared, server.max_body, server.timeout)
@@ -135,18 +135,18 @@ class Intake:
             await self._post(service, name, await asyncio.to_thread(_delivery, pairs, body, key))
 
     async def _post(self, service: Service, name: str, delivery: Delivery) -> None:
-        lane = self._lanes.get(name)
-        if lane is None or lane.service is not service:
-            lane = self._lanes[name] = Lane(service, name)
-        failure = await lane.post(delivery)
+        batcher = self._batchers.get(name)
+        if batcher is None or batcher.service is not service:
+            batcher = self._batchers[name] = PostBatcher(service, name)
+        failure = await batcher.post(delivery)
         if isinstance(failure, Reject):
-            raise Refusal(409 if isinstance(failure, Conflict) else 422, str(failure))
+            raise HttpError(409 if isinstance(failure, Conflict) else 422, str(failure))
         if failure:
-            raise lane.outage(failure)
+            raise batcher.outage(failure)
 
 
 def _delivery(headers: list[tuple[str, str]], body: bytes, key: str | None) -> Delivery:
     try:
         return prepare(from_headers(headers, body), key)
     except ValueError as error:
-        raise Refusal(400, str(error)) from None
+        raise HttpError(400, str(error)) from None

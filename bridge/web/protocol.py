@@ -8,7 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 MAX_HEAD = 256 * 2**10
 
 
-class Protocol(HttpToolsProtocol):
+class StrictHttpProtocol(HttpToolsProtocol):
     """uvicorn stops its idle timer at any byte. Here only a whole head does, so it also ends a refused upload."""
 
     _unparsed = 0

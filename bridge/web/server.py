@@ -18,7 +18,7 @@ from bridge.errors import BridgeError, ConfigError, Down
 from bridge.store.databases import Databases
 from bridge.web.access import NO_TOKENS
 from bridge.web.app import App
-from bridge.web.protocol import Protocol
+from bridge.web.protocol import StrictHttpProtocol
 from bridge.web.service import Service
 
 STOP_WITHIN = 3  # seconds for the requests under way
@@ -61,7 +61,7 @@ class WebServer:
     def _settings(self, config: Config, tls: ssl.SSLContext | None) -> uvicorn.Config:
         return uvicorn.Config(
             self._app,
-            http=Protocol,
+            http=StrictHttpProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",

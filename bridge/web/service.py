@@ -48,21 +48,21 @@ class Service:
         self.cache = Cache()
         self._lasting = Cache()  # for what no operator's action changes
 
-    def snapshot(self, patience: float = 5.0) -> Snapshot:
-        snapshot = self.snapshot_soon(patience)
+    def snapshot(self, timeout: float = 5.0) -> Snapshot:
+        snapshot = self.snapshot_soon(timeout)
         if snapshot is None:
-            raise Down(f"store: no answer within {patience:g} s")
+            raise Down(f"store: no answer within {timeout:g} s")
         return snapshot
 
-    def snapshot_soon(self, patience: float) -> Snapshot | None:
-        return self.cache.get("status", self._take_snapshot, fresh=1, patience=patience)
+    def snapshot_soon(self, timeout: float) -> Snapshot | None:
+        return self.cache.get("status", self._take_snapshot, fresh=1, timeout=timeout)
 
     def _take_snapshot(self) -> Snapshot:
         context, at = self.context, datetime.now(UTC).isoformat(timespec="seconds")
         context.writing.store.prepare()
         rows = status.status(context, ask_brokers=False)
         if any(row.get("backlog", 0) is None for row in rows):
-            asked = self._lasting.get("brokers", self._ask_brokers, fresh=ASK_BROKERS_EVERY, patience=0.1, stale=120)
+            asked = self._lasting.get("brokers", self._ask_brokers, fresh=ASK_BROKERS_EVERY, timeout=0.1, stale=120)
             for row in rows:
                 outside = (asked or {}).get((row["kind"], row["name"]))
                 if row.get("backlog", 0) is None and outside is not None:
@@ -79,7 +79,7 @@ class Service:
             return bool(records.clock(self.context))
 
         with suppress(BridgeError):
-            return bool(self._lasting.get("ready", ask, fresh=1, patience=2, stale=3))
+            return bool(self._lasting.get("ready", ask, fresh=1, timeout=2, stale=3))
         return False
 
     def change(self, work: Callable[[], T]) -> T:

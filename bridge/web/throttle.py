@@ -9,14 +9,14 @@ FREE_A_MINUTE = 20
 WAIT = 1.0
 
 
-class Brake:
+class LoginThrottle:
     """One count for all clients: behind a proxy they have one address, and a guesser can have many."""
 
     def __init__(self) -> None:
         self._refused = 0
         self._counted_until = 0.0
 
-    async def hold(self, client: str | None) -> None:
+    async def delay(self, client: str | None) -> None:
         """Comes before each 401."""
         if time.monotonic() > self._counted_until:
             self._refused, self._counted_until = 0, time.monotonic() + 60

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from starlette.types import Message, Receive
 
-from bridge.web.errors import Refusal
+from bridge.web.errors import HttpError
 
 SMALL = 64 * 2**10  # a larger body waits on disk until it is whole, and there is room for it in memory
 MEMORY = 64 * 2**20  # for such bodies together; one is let through whatever its size
@@ -17,25 +17,25 @@ SLOWEST = 10_000  # bytes a second, on average, so that a drip cannot go on for 
 
 def _part(event: Message) -> tuple[bytes, bool]:
     if event["type"] != "http.request":
-        raise Refusal(400, "the upload was cut short")
+        raise HttpError(400, "the upload was cut short")
     return event["body"], event["more_body"]
 
 
 def check_framing(headers: dict[str, str]) -> None:
-    """Raises Refusal if the bytes that the server will read as the body may not be the message that was meant."""
+    """Raises HttpError if the bytes that the server will read as the body may not be the message that was meant."""
     coding = headers.get("transfer-encoding")
     if coding is not None and coding.lower() != "chunked":
-        raise Refusal(501, "the only Transfer-Encoding is chunked; declare a compression in Content-Encoding")
+        raise HttpError(501, "the only Transfer-Encoding is chunked; declare a compression in Content-Encoding")
     if coding is None and "content-length" not in headers and "content-type" in headers:
-        raise Refusal(411, "send Content-Length, or the body in chunks")
+        raise HttpError(411, "send Content-Length, or the body in chunks")
     if "content-range" in headers:
-        raise Refusal(400, "a message must come in one request, without Content-Range")
+        raise HttpError(400, "a message must come in one request, without Content-Range")
 
 
 def bounded(receive: Receive, declared: str | None, limit: int, timeout: float) -> Receive:
-    """A `receive` that raises Refusal for a body that is too large, stalls or is cut short."""
+    """A `receive` that raises HttpError for a body that is too large, stalls or is cut short."""
     if declared and int(declared) > limit:
-        raise Refusal(413, f"the body has {int(declared):,} bytes; the limit is {limit:,}")
+        raise HttpError(413, f"the body has {int(declared):,} bytes; the limit is {limit:,}")
     loop = asyncio.get_running_loop()
     size, started = 0, loop.time()
 
@@ -45,10 +45,10 @@ def bounded(receive: Receive, declared: str | None, limit: int, timeout: float) 
             async with asyncio.timeout_at(min(loop.time(), started + size / SLOWEST) + timeout):
                 event = await receive()
         except TimeoutError:
-            raise Refusal(408, f"the upload stalled after {size:,} bytes") from None
+            raise HttpError(408, f"the upload stalled after {size:,} bytes") from None
         size += len(_part(event)[0])
         if size > limit:
-            raise Refusal(413, f"the body is over the limit of {limit:,} bytes")
+            raise HttpError(413, f"the body is over the limit of {limit:,} bytes")
         return event
 
     return read
@@ -78,7 +78,7 @@ class Uploads:
                     size += len(chunk)
                     self._on_disk += len(chunk)
                     if self._on_disk > DISK:
-                        raise Refusal(503, "too many large uploads at once")
+                        raise HttpError(503, "too many large uploads at once")
                     file.write(chunk)
                     if not more:
                         break
@@ -88,9 +88,9 @@ class Uploads:
                 file.seek(0)
                 body = file.read()
         except TimeoutError:
-            raise Refusal(503, "too many large uploads at once") from None
+            raise HttpError(503, "too many large uploads at once") from None
         except OSError as error:
-            raise Refusal(503, f"no room for the upload: {error.strerror}") from None
+            raise HttpError(503, f"no room for the upload: {error.strerror}") from None
         finally:
             self._on_disk -= size
         self._in_memory += size

@@ -18,64 +18,66 @@ from bridge.operations import control, records, rows
 from bridge.operations.post import BadMessage
 from bridge.store.browse import Selection
 from bridge.web.console import bodies
-from bridge.web.console.listings import Place, place_of
-from bridge.web.console.messages import PATIENCE, message_of
+from bridge.web.console.listings import Listing, listing_of
+from bridge.web.console.messages import PAGE_TIMEOUT, message_of
 from bridge.web.console.session import Visit, own_page, route
-from bridge.web.errors import Refusal, refusal_for
+from bridge.web.errors import HttpError, http_error_for
 
 WAIT = 3.0  # seconds, after which a large action goes on by itself
 DONE = {"replay": "Replayed {}.", "delete": "Deleted {}.", "now": "Made {} due now.", "reject": "Gave up on {}."}
 ALLOWED = {"backlog": ("delete",), "retrying": ("now", "reject", "delete"), "dead": ("replay", "delete")}
 
 
-def _checked(place: Place, action: str | None) -> Any:
-    if action not in ALLOWED[place.tab]:
-        raise Refusal(400, "that cannot be done to these messages")
+def _checked(listing: Listing, action: str | None) -> Any:
+    if action not in ALLOWED[listing.tab]:
+        raise HttpError(400, "that cannot be done to these messages")
     return action
 
 
 def _act(visit: Visit) -> Response:
     """Deleting, giving up, and anything for all that match, go by the confirmation page."""
-    place = place_of(visit)
+    listing = listing_of(visit)
     verb, _, everything = visit.field("do").partition(" ")
-    action, back = _checked(place, verb), place.link("messages")
+    action, back = _checked(listing, verb), listing.link("messages")
     ids = [] if everything else [row for row in visit.form.getlist("id") if isinstance(row, str)]
     if not (ids or everything):
         return visit.go(back, "Tick the messages first.", good=False)
     if everything:
-        return visit.go(place.link("confirm", do=action, until=records.clock(visit.context)))
+        return visit.go(listing.link("confirm", do=action, until=records.clock(visit.context)))
     if action in ("delete", "reject"):
-        return visit.go(place.link("confirm", do=action, id=ids))
-    return _carry_out(visit, place, action, replace(place.selection, ids=ids))
+        return visit.go(listing.link("confirm", do=action, id=ids))
+    return _carry_out(visit, listing, action, replace(listing.selection, ids=ids))
 
 
-def _proposal(visit: Visit) -> tuple[Place, Any, Selection]:
+def _proposal(visit: Visit) -> tuple[Listing, Any, Selection]:
     """`until` keeps what fails later out of an order for all that match."""
-    place, ids, until = place_of(visit), visit.request.query_params.getlist("id"), visit.number("until")
+    listing, ids, until = listing_of(visit), visit.request.query_params.getlist("id"), visit.number("until")
     if not (ids or until):
-        raise Refusal(400, "no messages are chosen")
-    return place, _checked(place, visit.term("do")), replace(place.selection, ids=ids, until=until)
+        raise HttpError(400, "no messages are chosen")
+    return listing, _checked(listing, visit.term("do")), replace(listing.selection, ids=ids, until=until)
 
 
 def _ask(visit: Visit) -> Response:
-    place, action, selection = _proposal(visit)
-    database, key = place.rows_here(), ("count", visit.request.url.query)
-    total = visit.service.cache.get(key, lambda: rows.count_in(database, selection), fresh=30, patience=PATIENCE)
-    return visit.page("confirm.html", place=place, action=action, total=total, ids=selection.ids)
+    listing, action, selection = _proposal(visit)
+    database, key = listing.rows_here(), ("count", visit.request.url.query)
+    total = visit.service.cache.get(key, lambda: rows.count_in(database, selection), fresh=30, timeout=PAGE_TIMEOUT)
+    return visit.page("confirm.html", listing=listing, action=action, total=total, ids=selection.ids)
 
 
 def _confirmed(visit: Visit) -> Response:
-    place, action, selection = _proposal(visit)
+    listing, action, selection = _proposal(visit)
     text = visit.field("rate").strip()
     try:
         rate = parse_replay_rate(text) if text else None
     except ValueError as error:
-        raise Refusal(400, str(error)) from None
-    return _carry_out(visit, place, action, selection, rate)
+        raise HttpError(400, str(error)) from None
+    return _carry_out(visit, listing, action, selection, rate)
 
 
-def _carry_out(visit: Visit, place: Place, action: Any, selection: Selection, rate: float | None = None) -> Response:
-    context, who, database = visit.context, visit.caller.name, place.rows_here()
+def _carry_out(
+    visit: Visit, listing: Listing, action: Any, selection: Selection, rate: float | None = None
+) -> Response:
+    context, who, database = visit.context, visit.caller.name, listing.rows_here()
 
     def work() -> str:
         chosen = rows.still_there(database, selection) if selection.ids else selection
@@ -87,9 +89,9 @@ def _carry_out(visit: Visit, place: Place, action: Any, selection: Selection, ra
             total = rows.act(context, action, chosen, who)
         missed = len(selection.ids) - total
         note = f" {missed:,} had moved on, or someone else was first." if missed > 0 else ""
-        return DONE[action].format(plural(total, place.noun)) + note
+        return DONE[action].format(plural(total, listing.noun)) + note
 
-    return _finish(visit, (place if selection.ids else place.unfiltered()).link("messages"), work)
+    return _finish(visit, (listing if selection.ids else listing.unfiltered()).link("messages"), work)
 
 
 def _finish(visit: Visit, back: str, work: Callable[[], str]) -> Response:
@@ -100,18 +102,18 @@ def _finish(visit: Visit, back: str, work: Callable[[], str]) -> Response:
     try:
         return visit.go(back, job.result())
     except BridgeError as error:
-        return visit.go(back, f"Not done: {refusal_for(error).reason}.", good=False)
+        return visit.go(back, f"Not done: {http_error_for(error).reason}.", good=False)
 
 
 def _edit(visit: Visit) -> Response:
-    place = replace(place_of(visit), tab="dead")
-    item = message_of(visit, place, bodies.SHOWN)
+    listing = replace(listing_of(visit), tab="dead")
+    item = message_of(visit, listing, bodies.SHOWN)
     message, seen = item.message, visit.number("seen")
     if item.state != "dead" or not message.failure or (seen and seen != to_millis(message.failure.at)):
-        raise Refusal(409, "someone else has just dealt with that dead letter, so your edit was not used")
+        raise HttpError(409, "someone else has just dealt with that dead letter, so your edit was not used")
     body = bodies.editable_body(message, item.size or 0)
     parameters = bodies.editable_parameters(message.parameters)
-    shown = {"place": place, "item": item, "seen": to_millis(message.failure.at)}
+    shown = {"listing": listing, "item": item, "seen": to_millis(message.failure.at)}
     if visit.request.method != "POST":
         return visit.page("edit.html", **shown, body=body, parameters=parameters, fault="")
     body, parameters = body if body is None else visit.field("body"), parameters and visit.field("parameters")
@@ -126,7 +128,7 @@ def _edit(visit: Visit) -> Response:
         )
     except BadMessage as error:
         return visit.page("edit.html", 400, **shown, body=body, parameters=parameters, fault=str(error))
-    return visit.go(place.unfiltered().link("messages"), f"Edited and replayed {message.id or item.row}.")
+    return visit.go(listing.unfiltered().link("messages"), f"Edited and replayed {message.id or item.row}.")
 
 
 def _parameters(text: str) -> dict[str, Any]:
@@ -147,7 +149,7 @@ def _upload(visit: Visit) -> bytes | None:
 def _pause(visit: Visit) -> Response:
     rule, paused = visit.field("rule"), visit.field("do") == "pause"
     if rule not in visit.context.config.rules:
-        raise Refusal(404, "there is no such rule")
+        raise HttpError(404, "there is no such rule")
     _, behind = visit.service.change(
         lambda: control.set_paused(visit.context, [rule], visit.caller.name, paused=paused)
     )

@@ -17,7 +17,7 @@ _KINDS = {"str": "text", "int": "integer", "bool": "boolean", "NoneType": "null"
 
 
 @dataclass
-class View:
+class BodyView:
     name: str
     text: str
     cut_at: int | None  # the bytes that are shown, unless that is all
@@ -64,7 +64,7 @@ def _hex(body: bytes) -> str:
     )
 
 
-def view(message: Message, size: int, wanted: str | None) -> View:
+def view(message: Message, size: int, wanted: str | None) -> BodyView:
     """Text and JSON are read as the message declares; hex shows the bytes as they are stored."""
     body, whole = message.body or b"", _whole(message, size)
     text = _start(message, SHOWN) if whole is None else whole
@@ -74,11 +74,11 @@ def view(message: Message, size: int, wanted: str | None) -> View:
     names = [name for name, found in (("json", indented), ("text", text), ("hex", "")) if found is not None]
     name = wanted if wanted in names else "hex" if text and "\0" in text else names[0]
     if name == "hex":
-        return View(name, _hex(body[:SHOWN_AS_HEX]), SHOWN_AS_HEX if size > SHOWN_AS_HEX else None, names)
-    return View(name, (indented if name == "json" else text) or "", SHOWN if whole is None else None, names)
+        return BodyView(name, _hex(body[:SHOWN_AS_HEX]), SHOWN_AS_HEX if size > SHOWN_AS_HEX else None, names)
+    return BodyView(name, (indented if name == "json" else text) or "", SHOWN if whole is None else None, names)
 
 
-def glimpse(message: Message) -> str:
+def preview(message: Message) -> str:
     text = _start(message, 160)
     return "" if text is None or "\0" in text else " ".join(text.split())
 

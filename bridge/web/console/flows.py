@@ -11,38 +11,38 @@ WIDTH, HEIGHT = 188, 50
 COLUMN, ROW = WIDTH + 40, HEIGHT + 12
 
 
-class Node(NamedTuple):
+class FlowNode(NamedTuple):
     kind: str  # queue, topic or rule
     name: str
 
 
-class Edge(NamedTuple):
+class FlowEdge(NamedTuple):
     path: str
     is_dead: bool
 
 
 @dataclass
-class Picture:
-    places: dict[Node, tuple[int, int]]
-    edges: list[Edge]
+class FlowDiagram:
+    places: dict[FlowNode, tuple[int, int]]
+    edges: list[FlowEdge]
     width: int
     height: int
 
 
-def _arrows(config: Config) -> dict[Node, dict[Node, bool]]:
+def _arrows(config: Config) -> dict[FlowNode, dict[FlowNode, bool]]:
     """From each node: where its messages go, and whether those are its dead letters."""
-    arrows: dict[Node, dict[Node, bool]] = {}
-    readers = {rule.queue: Node("rule", rule.name) for rule in config.rules.values()}
+    arrows: dict[FlowNode, dict[FlowNode, bool]] = {}
+    readers = {rule.queue: FlowNode("rule", rule.name) for rule in config.rules.values()}
 
-    def holder(name: str) -> Node:
-        return Node("topic" if name in config.topics else "queue", name)
+    def holder(name: str) -> FlowNode:
+        return FlowNode("topic" if name in config.topics else "queue", name)
 
-    def join(start: Node, end: Node, is_dead: bool = False) -> None:
+    def join(start: FlowNode, end: FlowNode, is_dead: bool = False) -> None:
         arrows.setdefault(start, {})[end] = is_dead
         arrows.setdefault(end, {})
 
     for rule in config.rules.values():
-        node = Node("rule", rule.name)
+        node = FlowNode("rule", rule.name)
         if rule.dead_of:
             join(readers.get(rule.dead_of) or holder(queue_name(config, rule.dead_of)), node, is_dead=True)
         else:
@@ -57,12 +57,12 @@ def _arrows(config: Config) -> dict[Node, dict[Node, bool]]:
     return arrows
 
 
-def draw(config: Config) -> Picture:
+def draw(config: Config) -> FlowDiagram:
     """A chain stays on one row and each branch starts another. A node stands to the right of all that feed it."""
     arrows = _arrows(config)
     fed = {end for ends in arrows.values() for end in ends}
-    rows: dict[Node, int] = {}
-    finished: list[Node] = []
+    rows: dict[FlowNode, int] = {}
+    finished: list[FlowNode] = []
     height = 0
     for root in sorted(arrows, key=lambda node: node in fed):
         path = [] if root in rows else [root]
@@ -82,9 +82,11 @@ def draw(config: Config) -> Picture:
             if order[end] > order[node]:  # the others close a cycle
                 columns[end] = max(columns[end], columns[node] + 1)
     places = {node: (columns[node] * COLUMN + 4, rows[node] * ROW + 8) for node in order}
-    edges = [Edge(_path(places[node], places[end]), is_dead) for node in order for end, is_dead in arrows[node].items()]
+    edges = [
+        FlowEdge(_path(places[node], places[end]), is_dead) for node in order for end, is_dead in arrows[node].items()
+    ]
     reading_order = dict(sorted(places.items(), key=lambda item: item[1][::-1]))
-    return Picture(reading_order, edges, max(columns.values(), default=0) * COLUMN + WIDTH + 8, height * ROW + 8)
+    return FlowDiagram(reading_order, edges, max(columns.values(), default=0) * COLUMN + WIDTH + 8, height * ROW + 8)
 
 
 def _path(start: tuple[int, int], end: tuple[int, int]) -> str:

@@ -10,7 +10,7 @@ from bridge.store.database import Database
 from bridge.transports.database import DatabaseQueue
 from bridge.web.console.render import link
 from bridge.web.console.session import Visit
-from bridge.web.errors import Refusal
+from bridge.web.errors import HttpError
 
 TABS: dict[str, State] = {"backlog": "backlog", "retrying": "retry", "dead": "dead"}
 NOUNS = {"backlog": "message", "retrying": "retry", "dead": "dead letter"}
@@ -25,7 +25,7 @@ def queue_name(config: Config, stored: str) -> str:
 
 
 @dataclass
-class Place:
+class Listing:
     """One tab of a queue, or of every queue in the store, as far as the filters let through."""
 
     queue: str | None
@@ -46,19 +46,19 @@ class Place:
         own = {"queue": self.queue, "tab": self.tab, "source": 1 if self.at_source else None}
         return link(path, **own | self.filters | terms)
 
-    def unfiltered(self) -> "Place":
+    def unfiltered(self) -> "Listing":
         return replace(self, selection=Selection(self.selection.state, self.selection.queues))
 
     def rows_here(self) -> Database:
         if self.database is None:
-            raise Refusal(400, f"{self.queue} is on a broker, where the console only looks")
+            raise HttpError(400, f"{self.queue} is on a broker, where the console only looks")
         return self.database
 
 
-def place_of(visit: Visit) -> Place:
+def listing_of(visit: Visit) -> Listing:
     context, name, tab = visit.context, visit.term("queue") or None, visit.term("tab") or "backlog"
     if tab not in TABS:
-        raise Refusal(404, "there is no such tab")
+        raise HttpError(404, "there is no such tab")
     queue = context.config.queues.get(name or "")
     at_source = bool(visit.term("source") and queue and not context.config.in_store(queue)) and tab == "backlog"
     database, queues = context.store, context.stored_names([name] if name else [])
@@ -66,6 +66,6 @@ def place_of(visit: Visit) -> Place:
     terms |= {word: terms[word] or None for word in ("search", "error")}
     selection = Selection(TABS[tab], queues, **terms)  # type: ignore[arg-type]
     if at_source and name:
-        home = rows.home_of(context, name) if isinstance(queue, DatabaseQueue) else None
-        return Place(name, tab, True, home and home[0], replace(selection, queues=home and home[1]))
-    return Place(name, tab, False, database, selection)
+        location = rows.location_of(context, name) if isinstance(queue, DatabaseQueue) else None
+        return Listing(name, tab, True, location and location[0], replace(selection, queues=location and location[1]))
+    return Listing(name, tab, False, database, selection)

@@ -13,7 +13,7 @@ from bridge.web.console.session import Visit, route
 from bridge.web.service import Snapshot
 
 LISTED = 200
-PATIENCE = 0.15
+PAGE_TIMEOUT = 0.15
 CHART_HEIGHT = 26
 
 
@@ -31,7 +31,7 @@ def _bars(minutes: list[tuple[int, int]]) -> tuple[str, str]:
 def _with_status(show: Callable[[Visit, Snapshot], Response], visit: Visit) -> Response:
     """Where no daemon has counted a very large queue, the page comes first and the script waits for the figures."""
     waits = visit.term("wait") or "x-refresh" in visit.request.headers
-    snapshot = visit.service.snapshot() if waits else visit.service.snapshot_soon(PATIENCE)
+    snapshot = visit.service.snapshot() if waits else visit.service.snapshot_soon(PAGE_TIMEOUT)
     return show(visit, snapshot) if snapshot else visit.page("counting.html", path=visit.request.scope["path"][1:])
 
 

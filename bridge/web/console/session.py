@@ -19,7 +19,7 @@ from bridge.operations.context import Context
 from bridge.web import uploads
 from bridge.web.access import SESSION_LASTS, Caller, Role
 from bridge.web.console.render import link, templates
-from bridge.web.errors import Refusal, refusal_for
+from bridge.web.errors import HttpError, http_error_for
 from bridge.web.service import Service, service_of
 
 MAX_FIELD = 8 * 2**20
@@ -48,7 +48,7 @@ def _here(request: Request) -> str:
 
 async def _read_form(request: Request, limit: int) -> FormData:
     if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
-        raise Refusal(403, "this form was sent from another site")
+        raise HttpError(403, "this form was sent from another site")
     timeout = service_of(request).config.server.timeout
     receive = uploads.bounded(request.receive, request.headers.get("content-length"), limit, timeout)
     return await Request(request.scope, receive).form(max_files=1, max_part_size=MAX_FIELD)
@@ -72,7 +72,7 @@ class Visit:
     def number(self, name: str) -> int | None:
         text = self.term(name)
         if text and not re.fullmatch(r"[0-9]{1,18}", text):
-            raise Refusal(400, f"{name} must be a number")
+            raise HttpError(400, f"{name} must be a number")
         return int(text) if text else None
 
     def field(self, name: str) -> str:
@@ -115,10 +115,10 @@ def route(path: str, show: Callable[[Visit], Response], method: str = "GET", rol
             if method == "POST":
                 visit.form = await _read_form(request, service.config.server.max_body + MAX_FIELD)
                 if not caller.has_signed("form", session, visit.field("csrf")):
-                    raise Refusal(403, "this form is not from your present session; load the page again")
+                    raise HttpError(403, "this form is not from your present session; load the page again")
             return await run_in_threadpool(show, visit)
-        except (Refusal, BridgeError, HTTPException) as error:
-            refusal = refusal_for(error)
+        except (HttpError, BridgeError, HTTPException) as error:
+            refusal = http_error_for(error)
             return visit.page("error.html", refusal.status, refusal=refusal, is_get=method == "GET")
         finally:
             await visit.form.close()
@@ -133,7 +133,7 @@ async def _login(request: Request) -> Response:
         try:
             form = await _read_form(request, 4096)
             caller = access.by_secret(str(form.get("token", "")).strip()).require("viewer")
-        except Refusal as refusal:
+        except HttpError as refusal:
             fault, status = refusal.reason, refusal.status
             log.warning("sign-in refused", reason=fault, client=request.client and request.client.host)
         else:
