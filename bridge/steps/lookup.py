@@ -1,97 +1,12 @@
 """The lookup step: fetches a record from another system, or makes the message wait until it is there."""
 
-import re
-from abc import abstractmethod
-from typing import Annotated, Any, Self
-
-from pydantic import Field, PlainValidator, ValidationInfo, field_validator, model_validator
-
-from bridge.common import secrets
-from bridge.common.settings import TEXT_SCHEMA, Size, as_written, folder_of, key_of, variable_in
-from bridge.contracts import Delivery, Done
-from bridge.errors import DeliveryError, Reject, Retry
-from bridge.expressions import ExpressionField, Scope, json_body
-from bridge.message import Message
-from bridge.steps.base import SlowStep, with_body, with_parameters
-from bridge.tasks.base import HOLE
-from bridge.tasks.http import HttpService, http_url
+from bridge.steps.lookup_settings import LookupSettings
 from bridge.tasks.http_url import HttpUrl
-from bridge.transports import SQL_SCHEMES
 from bridge.transports.kit.blocking import BlockingDestination
 
-_HTTP_ONLY = ("headers", "tls", "retry_on", "reject_on")
-_WRITES = re.compile(r"\s*(insert|update|delete|merge|replace|create|alter|drop|truncate|call)\b", re.I)
 
-
-def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
-    """`query` tells which kind it is, since the whole URL may be a secret that cannot be read yet."""
-    if "query" not in info.data:  # it has a fault of its own, which is the one to report
-        return secrets.Url(str(value))
-    has_query, is_sql = bool(info.data.get("query")), str(value).partition("://")[0] in SQL_SCHEMES
-    if is_sql and not has_query:
-        raise ValueError("a lookup in a database needs a query")
-    if not has_query:
-        return http_url(value, info)
-    if not (is_sql or secrets.REFERENCE.match(str(value))):
-        raise ValueError("a lookup with a query needs a postgresql:// or sqlite:/// URL")
-    return secrets.Url(as_written(value), folder_of(info), f"{key_of(info)}.lookup")
-
-
-class Lookup(HttpService, SlowStep):
+class Lookup(LookupSettings):
     """Fetches a record by HTTP GET or by SQL."""
-
-    query: str | None = Field(None, description="For a database: a SELECT of one row, with :name for each value")
-    lookup: Annotated[secrets.Secret, PlainValidator(_url), TEXT_SCHEMA] = Field(
-        description="An HTTP URL, whose path and query may hold {JMESPath}, or the URL of a database"
-    )
-    values: dict[str, ExpressionField] = Field({}, description="JMESPath for each :name in the query")
-    into: str | None = Field(None, description="Where the record goes: body, body.NAME or parameters.NAME")
-    require: ExpressionField | None = Field(None, description="JMESPath that must be true once the record is in place")
-    max_size: Size = Field(2**20, description="A larger record makes the message a dead letter")
-
-    @field_validator("query")
-    @classmethod
-    def _is_sql(cls, query: str) -> str:
-        if not query.strip():
-            raise ValueError("expected a SELECT")
-        if unfilled := variable_in(query) or ((hole := HOLE.search(query)) and hole[0]):
-            raise ValueError(f"{unfilled} is not filled in here; write :name, and give its expression in values")
-        return query
-
-    @field_validator("into")
-    @classmethod
-    def _is_a_place(cls, into: str) -> str:
-        if not re.fullmatch(r"body(\.[\w$@-]+)*|parameters\.[\w$@.-]+", into):
-            raise ValueError('expected "body", "body.NAME" or "parameters.NAME"')
-        return into
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if self.require and not self.into:
-            raise ValueError("require looks at the message with the record in it, so it needs into")
-        if not self.query:
-            if self.values:
-                raise ValueError("values are for a query; a URL takes them as {JMESPath}")
-            assert isinstance(self.lookup, HttpUrl)
-            self.check_against(self.lookup)
-            return self
-        from bridge.steps.lookup_sql import bound_names
-
-        if misplaced := [name for name in _HTTP_ONLY if name in self.model_fields_set]:
-            raise ValueError(f"{misplaced[0]} is for a lookup by HTTP")
-        wanted = bound_names(self.query)
-        for name in sorted(wanted ^ {*self.values}):
-            if name in wanted:
-                raise ValueError(
-                    f'the query has :{name}, so it needs values = {{ {name} = "body.{name}" }} or the like'
-                )
-            raise ValueError(f"values has {name}, but the query has no :{name} (write a cast as CAST(:{name} AS type))")
-        return self
-
-    def faults(self) -> list[str]:
-        if verb := _WRITES.match(self.query or ""):
-            return [f"{self.key}.query: a lookup only reads, so it cannot run {verb[1].upper()}"]
-        return super().faults()
 
     def pool(self, consumers: int) -> BlockingDestination:
         if isinstance(self.lookup, HttpUrl):
@@ -101,47 +16,3 @@ class Lookup(HttpService, SlowStep):
         from bridge.steps.lookup_sql import SqlLookup
 
         return SqlLookup(self, consumers)
-
-
-class LookupPool(BlockingDestination):
-    def __init__(self, step: Lookup, consumers: int) -> None:
-        super().__init__(consumers, stall_timeout=step.timeout + 30)
-        self.step = step
-        self._part, _, self._place = (step.into or "").partition(".")
-
-    @abstractmethod
-    def fetch(self, message: Message, scope: Scope) -> Any:
-        """The record as a JSON value. Raises DeliveryError."""
-
-    def too_large(self) -> Reject:
-        return Reject(f"the record from {self.step.lookup} is over max_size, {self.step.max_size:,} bytes")
-
-    def deliver(self, batch: list[Delivery], consumer: int) -> None:
-        try:
-            batch[0].message = self._enriched(batch[0].message)
-        except DeliveryError as error:
-            return self.report(batch, error)
-        self.report(batch, Done.DELIVERED)
-
-    def _enriched(self, message: Message) -> Message:
-        in_body = self._part == "body" and self._place
-        if in_body and message.body is None:
-            return message  # a tombstone has no place for a record, and its delete must still arrive
-        # Read first: a body that can never take the record should not wait days for it.
-        scope = {"body": json_body(message)} if in_body else {}
-        if in_body and not isinstance(scope["body"], dict):
-            raise Reject(f"the body is not a JSON object, so it has no {self.step.into}")
-        record = self.fetch(message, scope)
-        if in_body:
-            *parents, name = self._place.split(".")
-            table = scope["body"]
-            for parent in parents:
-                if not isinstance(table := table.setdefault(parent, {}), dict):
-                    raise Reject(f"{parent} is not a JSON object, so there is no {self.step.into}")
-            table[name] = record
-            message = with_body(message, scope["body"])
-        elif self._part:
-            message = with_parameters(message, {self._place: record}) if self._place else with_body(message, record)
-        if self.step.require and not self.step.require.holds(message):
-            raise Retry(f"not there yet: {self.step.require} is not true")
-        return message

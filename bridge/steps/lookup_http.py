@@ -7,7 +7,7 @@ from bridge.contracts import Report
 from bridge.errors import Retry, Unavailable
 from bridge.expressions import Scope, read_json
 from bridge.message import Message
-from bridge.steps.lookup import LookupPool
+from bridge.steps.lookup_pool import LookupPool
 from bridge.tasks.http_client import HttpClient
 from bridge.tasks.http_response import HttpResponse
 from bridge.tasks.http_url import HttpUrl

@@ -13,7 +13,7 @@ from bridge.contracts import Report
 from bridge.errors import ConfigError, DeliveryError, Down, Reject, Retry, Unavailable
 from bridge.expressions import Scope, as_text, read_json, write_json
 from bridge.message import Message
-from bridge.steps.lookup import LookupPool
+from bridge.steps.lookup_pool import LookupPool
 from bridge.store.database import create_engine, sqlite_path
 from bridge.tasks.base import one_line
 from bridge.transports import SQL_SCHEMES
@@ -24,10 +24,6 @@ _FOR_THIS_QUERY = (
     "SELECT set_config('statement_timeout', '{}', true), set_config('extra_float_digits', '3', true),"
     " set_config('intervalstyle', 'iso_8601', true)"
 )
-
-
-def bound_names(query: str) -> set[str]:
-    return set(sa.text(query).compile().params)
 
 
 def _set_up_postgres(connection: Any, record: Any) -> None:

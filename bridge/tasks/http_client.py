@@ -13,10 +13,10 @@ from bridge.errors import ConfigError, DeliveryError, Down, Reject, Retry, Unava
 from bridge.expressions import Scope, Template
 from bridge.message import Message
 from bridge.tasks.base import NamedValue, one_line
-from bridge.tasks.http import NOT_IN_HEADERS, SEE_ELSEWHERE, HttpService, HttpTask
 from bridge.tasks.http_connection import HttpConnection
 from bridge.tasks.http_headers import content_headers, to_headers
 from bridge.tasks.http_response import HttpResponse
+from bridge.tasks.http_settings import NOT_IN_HEADERS, SEE_ELSEWHERE, HttpService, HttpTaskSettings
 from bridge.tasks.http_url import HttpUrl, with_references
 from bridge.transports.kit.blocking import BlockingDestination
 
@@ -160,7 +160,7 @@ class HttpClient:
         """For a status other than 2xx."""
         status = response.status
         kind, reason = self._service.error_class(status), self._answered(response)
-        if status in SEE_ELSEWHERE and isinstance(self._service, HttpTask) and self._service.method != "GET":
+        if status in SEE_ELSEWHERE and isinstance(self._service, HttpTaskSettings) and self._service.method != "GET":
             reason += f": the server may have taken the message; if it has, set done_on = [{status}]"
         elif 300 <= status < 400:
             reason += " (redirects are not followed)"
@@ -190,7 +190,7 @@ def _cause(error: OSError) -> str:
 
 
 class HttpDestination(BlockingDestination):
-    def __init__(self, task: HttpTask, consumers: int) -> None:
+    def __init__(self, task: HttpTaskSettings, consumers: int) -> None:
         super().__init__(consumers, stall_timeout=task.timeout + 30)
         self._task = task
         self._client: HttpClient | None = None

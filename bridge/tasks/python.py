@@ -1,27 +1,13 @@
-"""The python task's settings."""
-
-from typing import ClassVar
-
-from pydantic import Field, field_validator
+"""The python task."""
 
 from bridge.contracts import Destination
 from bridge.errors import Down
-from bridge.tasks.base import Action, Task, Timeout
+from bridge.tasks.base import Task
+from bridge.tasks.python_settings import PythonSettings
 
 
-class PythonFunction(Action):
-    runs_code: ClassVar[bool] = True
-
-    python: str = Field(description='"module:function", looked for in the config file\'s folder first')
-    timeout: Timeout = Field(300.0, description="Kill the function's process when one message takes this long")
-
-    @field_validator("python")
-    @classmethod
-    def _names_a_function(cls, target: str) -> str:
-        module, _, function = target.partition(":")
-        if module.endswith(".py") or not all(name.isidentifier() for name in f"{module}.{function}".split(".")):
-            raise ValueError('expected "module:function", such as "tasks:handle" for handle() in tasks.py')
-        return target
+class PythonFunction(PythonSettings):
+    """A function of the user's, as a task or a step. `check` tries to import it in a process of its own."""
 
     def faults(self) -> list[str]:
         from bridge.tasks.python_pool import PythonPool
@@ -33,9 +19,6 @@ class PythonFunction(Action):
             return [str(error)]
         pool.close()
         return []
-
-    def __str__(self) -> str:
-        return f"python {self.python}"
 
 
 class PythonTask(PythonFunction, Task):

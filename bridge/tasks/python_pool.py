@@ -2,7 +2,7 @@
 
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bridge.common import streams
 from bridge.contracts import Delivery, Done, Report
@@ -10,10 +10,8 @@ from bridge.errors import Crash, DeliveryError, Down, OutageError, Reject, Retry
 from bridge.message import Message, from_json
 from bridge.tasks.base import one_line, presentable
 from bridge.tasks.process import LOAD_WITHIN, PythonProcess
+from bridge.tasks.python_settings import PythonSettings
 from bridge.transports.kit.blocking import AHEAD, BlockingDestination
-
-if TYPE_CHECKING:
-    from bridge.tasks.python import PythonFunction
 
 BATCH = 500  # its tokens fit any pipe
 BATCH_BYTES = 2**20
@@ -25,7 +23,7 @@ _ERRORS: dict[str, type[DeliveryError]] = {"retry": Retry, "reject": Reject, "un
 class PythonPool(BlockingDestination):
     """One process for each consumer. As a step, it puts what the function returned into the delivery."""
 
-    def __init__(self, function: "PythonFunction", consumers: int, *, is_step: bool = False) -> None:
+    def __init__(self, function: PythonSettings, consumers: int, *, is_step: bool = False) -> None:
         super().__init__(consumers, BATCH, stall_timeout=function.timeout + LOAD_WITHIN + 5)
         self._target, self._folder, self._key = function.python, function.folder, f"{function.key}.python"
         self._timeout = function.timeout
