@@ -14,6 +14,7 @@ import click
 import msgspec
 
 from bridge.cli import logs
+from bridge.common.supervisor import start_thread
 from bridge.config import load
 from bridge.daemon.instance import Daemon
 from bridge.errors import BridgeError
@@ -120,8 +121,7 @@ def serve(listen: str | None) -> None:
         with Bridge.from_file(path) as bridge, WebServer(daemon.config, listen, daemon.databases) as server:
             daemon.on_reload = server.reload
             bridge.post_many("WEBSHOP", map(_order, range(FIRST_ORDER, FIRST_ORDER + AT_ONCE)))
-            producer = threading.Thread(target=_keep_posting, args=(bridge, stopped), daemon=True)
-            producer.start()
+            producer = start_thread("demo orders", lambda: _keep_posting(bridge, stopped))
             click.echo(
                 f"A shop's orders are flowing, and a few of them fail. Open the console:\n\n"
                 f"  {server.url}/login#{secret}\n\n"

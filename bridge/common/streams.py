@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from bridge.common import log
 from bridge.common.secrets import redact
+from bridge.common.supervisor import start_thread
 
 MAX_WAITING = 4 * 2**20  # bytes that are kept for a reader that has stopped; what comes after them is dropped
 STUCK_AFTER = 2.0  # seconds in which the reader has taken nothing, after which nobody waits for it
@@ -51,7 +52,7 @@ class OutputStream:
             if self._pipe is None:
                 reader, writer = os.pipe()
                 os.set_blocking(reader, False)
-                threading.Thread(target=self._relay, args=(reader,), name=f"{self._name} relay", daemon=True).start()
+                start_thread(f"{self._name} relay", lambda: self._relay(reader))
                 self._pipe = reader, writer
             return self._pipe[1]
 
@@ -90,10 +91,8 @@ class OutputStream:
             self._size += len(data)
             self._changed.notify_all()
             if self._writer is None:
-                writer = threading.Thread(target=self._write_all, name=f"{self._name} writer", daemon=True)
                 with suppress(RuntimeError):  # no thread can be started now; the next line tries again
-                    writer.start()
-                    self._writer = writer
+                    self._writer = start_thread(f"{self._name} writer", self._write_all)
 
     def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

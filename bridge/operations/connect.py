@@ -1,11 +1,13 @@
 """Tries the servers that a config names."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from bridge.common.secrets import Url
+from bridge.common.supervisor import in_background
 from bridge.config import Config
 from bridge.engine.ends import reading_context
 from bridge.errors import BridgeError
@@ -16,6 +18,8 @@ from bridge.store import inspection
 from bridge.store.upgrade import NoStore, OldSchema
 from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Queue
+
+AT_ONCE = 8
 
 
 def database_urls(config: Config) -> list[Url]:
@@ -33,10 +37,20 @@ class Finding(NamedTuple):
 def try_connections(config: Config) -> Iterator[Finding]:
     """Tries the store, each queue outside it and each SQL lookup, as the rules will use them. Leaves no message."""
     queues = [queue for queue in config.queues.values() if not config.in_store(queue)]
-    with closing(Context(config)) as context, ThreadPoolExecutor(8) as threads:
-        yield from threads.map(lambda queue: _try(context, queue), [None, *queues])
+    with closing(Context(config)) as context:
+        yield from _in_parallel([partial(_try, context, queue) for queue in (None, *queues)])
         steps = [step for rule in config.rules.values() for step in rule.steps]
-        yield from threads.map(_try_lookup, [step for step in steps if isinstance(step, Lookup) and step.query])
+        yield from _in_parallel([partial(_try_lookup, s) for s in steps if isinstance(s, Lookup) and s.query])
+
+
+def _in_parallel(tries: Sequence[Callable[[], Finding]]) -> Iterator[Finding]:
+    """Runs up to AT_ONCE of the tries at a time, and yields their findings in order."""
+    futures: list[Future[Finding]] = []
+    for each in tries:
+        if len(running := [future for future in futures if not future.done()]) >= AT_ONCE:
+            wait(running, return_when=FIRST_COMPLETED)
+        futures.append(in_background(each))
+    return (future.result() for future in futures)
 
 
 def _try_lookup(step: Lookup) -> Finding:

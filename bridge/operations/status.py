@@ -1,7 +1,6 @@
 """How every rule, instance and queue is doing, from what instances last wrote and how long ago."""
 
 import json
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bridge.common.display import span
+from bridge.common.supervisor import start_thread
 from bridge.config import Config, Rule
 from bridge.config.model import ALERTS, staged
 from bridge.errors import BridgeError
@@ -161,9 +161,7 @@ def _ask(context: Context, queues: dict[str, Queue]) -> dict[str, int]:
                 if (backlog := backlog_of(context, queue)) is not None:
                     found[name] = backlog
 
-    threads = [threading.Thread(target=ask, daemon=True) for _ in waiting[:8]]
-    for thread in threads:
-        thread.start()
+    threads = [start_thread("backlog probe", ask) for _ in waiting[:8]]
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     return dict(found)

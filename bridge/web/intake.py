@@ -19,6 +19,7 @@ from bridge.web.service import Service
 
 MOST_REQUESTS = 2000
 MAX_KEY = 500
+MAX_DECODING = 8  # threads that turn large uploads into messages
 _ACCEPTED = {"type": "http.response.start", "status": 204}, {"type": "http.response.body"}
 
 
@@ -88,6 +89,7 @@ class HttpIntake:
         self._uploads = uploads.Uploads()
         self._batchers: dict[str, PostBatcher] = {}
         self._requests = 0
+        self._decoding = asyncio.Semaphore(MAX_DECODING)
 
     async def handle(self, service: Service, name: str, scope: Scope, receive: Receive, send: Send) -> None:
         """Raises HttpError, for the caller to send."""
@@ -132,7 +134,9 @@ class HttpIntake:
         if not more:
             return await self._post(service, name, _delivery(pairs, body, key))
         async with self._uploads.read_rest(body, receive, server.timeout) as body:
-            await self._post(service, name, await asyncio.to_thread(_delivery, pairs, body, key))
+            async with self._decoding:  # a large body takes too long to check and hash on the event loop
+                delivery = await asyncio.wrap_future(in_background(lambda: _delivery(pairs, body, key)))
+            await self._post(service, name, delivery)
 
     async def _post(self, service: Service, name: str, delivery: Delivery) -> None:
         batcher = self._batchers.get(name)

@@ -4,7 +4,6 @@ import errno
 import ipaddress
 import socket
 import ssl
-import threading
 import time
 from contextlib import suppress
 from typing import Self
@@ -12,6 +11,7 @@ from typing import Self
 import uvicorn
 
 from bridge.common import log
+from bridge.common.supervisor import start_thread
 from bridge.config import Config
 from bridge.config.server import parse_listen
 from bridge.errors import BridgeError, ConfigError, Down
@@ -56,7 +56,6 @@ class WebServer:
         self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         self._turned_at = time.monotonic()
         self._server = uvicorn.Server(self._settings(config, self._tls))
-        self._thread = threading.Thread(target=self._server.run, args=([self._socket],), name="web", daemon=True)
 
     def _settings(self, config: Config, tls: ssl.SSLContext | None) -> uvicorn.Config:
         return uvicorn.Config(
@@ -82,7 +81,7 @@ class WebServer:
             self._databases[1].store.prepare()
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        self._thread = start_thread("web", lambda: self._server.run([self._socket]))
         log.info("serving", url=self.url)
         self._advise(self._app.service.config)
         if not self._tls and not ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback:
@@ -120,11 +119,11 @@ class WebServer:
         self._server.config.timeout_keep_alive = server.timeout  # type: ignore[assignment]
         self._app.service = service
         self._advise(config)
-        retirement = threading.Timer(RETIRE_AFTER, self._retire, [old])
-        retirement.daemon = True
-        retirement.start()
+        start_thread("retire config", lambda: self._retire(old))
 
     def _retire(self, old: Service) -> None:
+        """Closes the connections of the config before a reload, once its requests have had time to end."""
+        time.sleep(RETIRE_AFTER)
         old.posters.close()
         config = self._app.service.config
         for databases in self._own_databases:
@@ -133,9 +132,7 @@ class WebServer:
     def __exit__(self, *exception: object) -> None:
         self._server.should_exit = True
         self._thread.join(STOP_WITHIN + 1)
-        closing = threading.Thread(target=self._close, daemon=True)
-        closing.start()
-        closing.join(1)
+        start_thread("close web", self._close).join(1)
 
     def _close(self) -> None:
         self._app.service.posters.close()

@@ -6,8 +6,10 @@ import traceback
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 from bridge.common.secrets import redact
+from bridge.common.supervisor import start_thread
 from bridge.contracts import NOT_STARTED, WINDOW, BatchRefused, Delivery, Destination, Limits, Outcome, Report
 from bridge.errors import Down, OutageError, Retry
 
@@ -47,7 +49,7 @@ class BlockingDestination(Destination):
         self._halted = False
         for consumer in range(self.consumers):
             try:
-                threading.Thread(target=self._consume, args=(consumer, self._generation), daemon=True).start()
+                start_thread(f"consumer {consumer + 1}", partial(self._consume, consumer, self._generation))
             except RuntimeError as error:  # a limit on threads, such as systemd's TasksMax
                 raise Down(f"cannot start consumer {consumer + 1} of {self.consumers}: {error}") from None
 
