@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
-from operator import itemgetter
 
 from bridge.common import log
 from bridge.common.clock import SYSTEM_CLOCK, Clock
@@ -24,6 +23,7 @@ from bridge.contracts import (
 from bridge.errors import Down, Unavailable, Unconfirmed, describe
 
 MAX_RETURNS = 3  # how often in a row a destination may give messages back before that counts as an outage
+_ANY_SIZE = Limits().batch_bytes
 
 
 class Writer:
@@ -32,6 +32,10 @@ class Writer:
 
     One thread at a time, the owner, calls these methods, and only that thread calls the destination. The destination's
     reports come on any thread. They are passed on at once, and whatever must follow waits for the owner's `advance`.
+
+    A `write` can cross a NOT_STARTED or a BatchRefused that is reported on another thread, and the new batch would then
+    overtake the returned messages. So a destination that keeps order starts nothing after such a report until its
+    `recall` is called, which the writer does before it writes again.
     """
 
     def __init__(self, destination: Destination, name: str = "", clock: Clock = SYSTEM_CLOCK) -> None:
@@ -52,13 +56,13 @@ class Writer:
         self._in_flight: dict[Delivery, int] = {}  # numbered in the order in which they were written
         self._batch_ends: deque[int] = deque()  # the number of the last message of each unanswered batch
         self._recalled_through = 0  # the owner wants back the messages up to this number, if they have not started
-        self._oldest, self._oldest_since = 0, 0.0
-        self._returned: list[tuple[int, Delivery]] = []  # to be written again, once nothing is in flight
-        self._refused: list[tuple[int, Delivery]] = []  # likewise, but in halves
-        self._halves: deque[list[Delivery]] = deque()  # these go one at a time, and ahead of the unwritten
-        self._is_searching = False  # a half is in flight
-        self._must_recall = False  # a destination with a queue of its own halts at a refusal, until it is recalled
-        self._returns = 0
+        self._oldest, self._oldest_since = 0, 0.0  # the oldest number in flight, and when it became the oldest
+        self._returned: dict[int, Delivery] = {}  # by number; they are written again once nothing is in flight
+        self._refused_through = 0  # the highest number among those that came back with BatchRefused
+        self._runs: deque[int] = deque()  # in a search, the lengths of the first runs of `_unwritten`
+        self._trial = 0  # in a search, the length of the batch that was written last
+        self._must_recall = False
+        self._returns = 0  # how often messages have come back untried since the last real outcome
         self._halted_by: Outcome | None = None  # what all that is unwritten gets after an outage
 
     @property
@@ -68,7 +72,7 @@ class Writer:
     @property
     def has_work(self) -> bool:
         """Could `advance` do anything but watch the confirm timeout?"""
-        return bool(self._unwritten or self._returned or self._refused or self._halves or self._must_recall)
+        return bool(self._unwritten or self._returned or self._must_recall)
 
     def open(self, report: Report, wake: Callable[[], None]) -> None:
         """The owner calls `advance` after each report and each `wake`, and about once a second without any."""
@@ -112,17 +116,18 @@ class Writer:
         while self.has_work:
             if self._must_recall and self._recallable:
                 self._must_recall = False
-                self._recallable.recall()  # what it has queued behind the refused messages must not overtake them
+                self._recallable.recall()
+            limits, now = self.limits, self._clock.monotonic()
             with self._lock:
                 halted_by = self._halted_by
-                batch = self._take_waiting() if halted_by else self._next_batch()
-            if not batch:
-                break
-            if halted_by:
+                batch = self._take_waiting() if halted_by else self._start_batch(limits, now)
+            if batch and halted_by:
                 self._report(batch, halted_by)
-            else:
+            elif batch:
                 self._write(batch)
                 wrote = True
+            elif not self._must_recall:
+                break
         return wrote
 
     def _write(self, batch: list[Delivery]) -> None:
@@ -134,56 +139,60 @@ class Writer:
             log.exception("internal error")
             self._on_report(self._opening, batch, Unconfirmed(f"internal error: {describe(error)}"))
 
-    def _next_batch(self) -> list[Delivery]:
+    def _start_batch(self, limits: Limits, now: float) -> list[Delivery]:
         """The messages to write now, if any. They count as in flight from here on."""
-        if self._must_recall or (self._in_flight and (self._refused or self._returned or self._is_searching)):
+        in_flight, ends, runs = self._in_flight, self._batch_ends, self._runs
+        if self._must_recall or (in_flight and (self._returned or self._trial)):
             return []
-        self._requeue()
-        self._is_searching = bool(self._halves)
-        batch = self._halves.popleft() if self._halves else self._cut_batch(self.limits)
-        if batch:
-            batch[0].alone |= self._is_searching and len(batch) == 1
-            self._in_flight.update(zip(batch, self._numbers, strict=False))
-            self._batch_ends.append(self._in_flight[batch[-1]])
+        if self._returned:
+            self._requeue()
+        oldest = next(iter(in_flight.values()), None)
+        while ends and (oldest is None or ends[0] < oldest):
+            ends.popleft()
+        if len(ends) >= limits.batches or len(self._unwritten) < min(limits.gather, len(in_flight) + 1):
+            return []
+        batch = self._cut(min(runs[0], limits.batch_count) if runs else limits.batch_count, limits.batch_bytes)
+        self._trial = len(batch) if runs else 0
+        if runs and (rest := runs.popleft() - len(batch)):
+            runs.appendleft(rest)
+        batch[0].alone |= self._trial == 1
+        in_flight.update(zip(batch, self._numbers, strict=False))
+        ends.append(in_flight[batch[-1]])
+        if oldest is None:
+            self._oldest, self._oldest_since = in_flight[batch[0]], now
         return batch
 
     def _requeue(self) -> None:
-        """Puts the returned and the refused messages back in front, in the order in which they were written."""
-        if not (self._returned or self._refused):
-            return
-        returned, refused = _in_order(self._returned), _in_order(self._refused)
-        self._returned, self._refused = [], []
-        if self._is_searching:
-            self._halves.extendleft(filter(None, [returned]))
-        else:
-            self._unwritten.extendleft(reversed(returned))
-        middle = len(refused) // 2
-        self._halves.extendleft(filter(None, [refused[middle:], refused[:middle]]))
+        """Puts the returned messages back in front. After a refusal, the suspects become two runs that go in turn.
 
-    def _cut_batch(self, limits: Limits) -> list[Delivery]:
-        unwritten, ends = self._unwritten, self._batch_ends
-        oldest = next(iter(self._in_flight.values()), None)
-        while ends and (oldest is None or ends[0] < oldest):
-            ends.popleft()
-        if len(ends) >= limits.batches or len(unwritten) < min(limits.gather, len(self._in_flight) + 1):
-            return []
-        if len(unwritten) <= limits.batch_count and limits.batch_bytes == Limits().batch_bytes:
+        If 1 to 8 were refused, the runs are 1-4 and 5-8. If 1-4 is refused in turn, they are 1-2, 3-4 and 5-8.
+        """
+        suspects = sum(number <= self._refused_through for number in self._returned)
+        others = len(self._returned) - suspects if self._trial else 0  # the later runs keep their place behind these
+        self._runs.extendleft(filter(None, [others, suspects - suspects // 2, suspects // 2]))
+        self._unwritten.extendleft(reversed(self._take_returned()))
+
+    def _cut(self, max_count: int, max_bytes: int) -> list[Delivery]:
+        unwritten = self._unwritten
+        if len(unwritten) <= max_count and max_bytes == _ANY_SIZE:
             batch = list(unwritten)
             unwritten.clear()
             return batch
         batch, size = [], 0
-        for _ in range(min(len(unwritten), limits.batch_count)):
+        for _ in range(min(len(unwritten), max_count)):
             batch.append(delivery := unwritten.popleft())
-            if (size := size + delivery.size) >= limits.batch_bytes:
+            if (size := size + delivery.size) >= max_bytes:
                 break
         return batch
 
+    def _take_returned(self) -> list[Delivery]:
+        returned, self._returned = self._returned, {}
+        return [returned[number] for number in sorted(returned)]
+
     def _take_waiting(self) -> list[Delivery]:
         """Removes and returns, in order, all that is not in flight."""
-        halves = [delivery for half in self._halves for delivery in half]
-        waiting = [*_in_order(self._returned + self._refused), *halves, *self._unwritten]
-        self._returned, self._refused = [], []
-        self._halves.clear()
+        waiting = [*self._take_returned(), *self._unwritten]
+        self._runs.clear()
         self._unwritten.clear()
         return waiting
 
@@ -211,19 +220,23 @@ class Writer:
         self, deliveries: Sequence[Delivery], outcome: BatchRefused | NotStarted
     ) -> tuple[list[Delivery], Outcome]:
         """Returns those of the messages that the owner gets an outcome for now, and that outcome."""
-        numbered = [(number, delivery) for delivery in deliveries if (number := self._in_flight.pop(delivery, 0))]
+        numbered = {number: delivery for delivery in deliveries if (number := self._in_flight.pop(delivery, 0))}
         if isinstance(outcome, BatchRefused):
-            self._must_recall = self._recallable is not None
-            if len(numbered) == 1 and numbered[0][1].alone:
-                return [numbered[0][1]], outcome.cause
-            self._refused += numbered
+            self._must_recall, self._returns = self._recallable is not None, 0
+            # `Delivery.alone` is no proof: it stays set after an outage, when the message may share a batch again.
+            if self._trial == 1:
+                return list(numbered.values()), outcome.cause
+            self._refused_through = max([self._refused_through, *numbered])
+            self._returned |= numbered
             return [], outcome
-        kept = [each for each in numbered if each[0] > self._recalled_through]
-        self._returns += bool(kept) and not (self._returned or self._refused)
+        kept = {number: delivery for number, delivery in numbered.items() if number > self._recalled_through}
+        if kept:
+            self._must_recall = self._recallable is not None
+            self._returns += not self._returned  # all that comes back before the next write counts once
         if self._returns > MAX_RETURNS:
-            return _in_order(numbered), Down(f"{self._prefix}the destination keeps giving messages back untried")
-        self._returned += kept
-        return [delivery for number, delivery in numbered if number <= self._recalled_through], outcome
+            return list(numbered.values()), Down(f"{self._prefix}the destination keeps giving messages back untried")
+        self._returned |= kept
+        return [delivery for number, delivery in numbered.items() if number not in kept], outcome
 
     def _watch_timeout(self) -> None:
         """The time runs for the oldest unanswered message, from when it became that. So a slow queue gets its time."""
@@ -240,7 +253,3 @@ class Writer:
                 with self._lock:
                     overdue = list(self._in_flight)
                 self._on_report(self._opening, overdue, Unconfirmed(f"{self._prefix}no confirmation in {timeout:g} s"))
-
-
-def _in_order(numbered: list[tuple[int, Delivery]]) -> list[Delivery]:
-    return [delivery for _, delivery in sorted(numbered, key=itemgetter(0))]
