@@ -166,7 +166,8 @@ class KafkaClient:
 
     def send(self, queue, messages):
         errors = []
-        settings = {"enable.idempotence": True, "partitioner": "murmur2_random", "message.max.bytes": 10**8}
+        # One request at a time keeps the order. An idempotent producer would wait half a second for its id.
+        settings = {"max.in.flight": 1, "partitioner": "murmur2_random", "message.max.bytes": 10**8}
         producer = confluent_kafka.Producer(self._settings | settings, on_delivery=lambda e, _: e and errors.append(e))
         producer.list_topics(queue, PATIENCE)  # or a new producer waits up to a second before it looks for the topic
         for number, message in enumerate(_plain(messages), 1):
@@ -210,11 +211,13 @@ class RowClient:
             connection.cursor().executemany(insert, rows)
 
     def receive(self, queue, count, timeout=10):
+        # Without statistics, PostgreSQL may run the subquery of an IN once for each row. It builds an array only once.
+        among = "IN (SELECT id FROM " if self.url.startswith("sqlite") else "= ANY(ARRAY"
         delete = f"""
-            DELETE FROM bridge_messages WHERE id IN (
+            DELETE FROM bridge_messages WHERE id {among}(
                 SELECT id FROM bridge_messages WHERE queue = {self._mark} AND state = 'ready' AND claim IS NULL
                 ORDER BY id LIMIT {self._mark}
-            ) RETURNING id, body, parameters, {", ".join(self._COLUMNS)}"""
+            )) RETURNING id, body, parameters, {", ".join(self._COLUMNS)}"""
         taken, deadline = [], time.monotonic() + timeout
         with self.connect() as connection:
             for tries in numbers():

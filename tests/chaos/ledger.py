@@ -75,6 +75,10 @@ class Account:
     def is_refused(self, number):
         return self.flow.flaw(number) == "503" and number >= self.mended_below
 
+    def unsettled(self):
+        """Those that may still be on their way, also as the copy that an earlier restore or reset has allowed."""
+        return self.awaited | (self.excused.keys() - self.delivered) | (+self.spare).keys()
+
     def excuse(self, numbers, why):
         for number in self.awaited & set(numbers):
             self.awaited.remove(number)
@@ -198,10 +202,7 @@ class Ledger:
     def note_backup(self):
         """Returns, for `note_restore`, how far each flow has come."""
         with self.lock:
-            return {
-                name: (account.sent, account.awaited | (account.excused.keys() - account.delivered))
-                for name, account in self.accounts.items()
-            }
+            return {name: (account.sent, account.unsettled()) for name, account in self.accounts.items()}
 
     def note_restore(self, backup, vanished, undone=()):
         """What had not arrived by the backup may come twice. `vanished` has the bodies of the rows that it lacks.

@@ -33,12 +33,15 @@ class Recovery:
             self._dismiss_skipped(rows)
             if self._restart_artemis_if_told(rows):
                 before = None
-            elif wrong != before:
-                before, deadline = wrong, time.monotonic() + self.patience
+            elif (progress := (wrong, self._copies_ordered())) != before:
+                before, deadline = progress, time.monotonic() + self.patience
             if time.monotonic() > deadline:
                 return f"missing {self.ledger.missing()}; status {self._unwell(rows)}"
             time.sleep(0.5)
         return None
+
+    def _copies_ordered(self):
+        return sum(account.counts["again"] for account in self.ledger.accounts.values())
 
     def _unwell(self, rows):
         running = {node.name for node in self.rig.nodes if node.instance and node.instance.process.poll() is None}

@@ -87,3 +87,15 @@ def test_a_restore_excuses_only_the_rows_that_the_backup_lacks():
     books.ledger.note_restore(backup, vanished=[books.sent[3][0]])
     books.receive(0, 1)
     assert books.balance() == {"sent": 5, "delivered": 2, "gone": 1, "again": 1, "duplicated": 1, "lost": 2}
+
+
+def test_a_second_restore_brings_back_the_copy_that_the_first_one_caused():
+    books = Books(Flow("postgres", "postgres"), 1)
+    first = books.ledger.note_backup()
+    books.receive(0)
+    books.ledger.note_restore(first, vanished=[])
+    second = books.ledger.note_backup()
+    books.receive(0)
+    books.ledger.note_restore(second, vanished=[])
+    books.receive(0, 0)
+    assert books.balance() == {"sent": 1, "delivered": 1, "again": 2, "duplicated": 1}

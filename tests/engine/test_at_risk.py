@@ -75,6 +75,6 @@ def test_an_ordered_intake_keeps_the_order_when_the_store_fails_during_a_rescue(
             patch.setattr(intake.plan.retry_store, "add_untried", refuse)
             broker.add(range(5, 10), returns=1)
             rule.permit.update(paused_by=None)
-            rule.until(lambda: intake.outlet.outage.is_certain)
+            rule.until(lambda: intake._outage.is_certain)
         rule.until(lambda: len(service.delivered) == 10)
     assert service.delivered == list(range(10))

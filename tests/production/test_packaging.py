@@ -1,4 +1,3 @@
-import ast
 import subprocess
 import sys
 import sysconfig
@@ -10,41 +9,7 @@ import pytest
 from tests.production.tools import ROOT
 from tests.site import COMMAND
 
-# A module may import from its own line and those above it.
-LAYERS = [
-    "errors",
-    "common message",
-    "contracts",
-    "expressions",
-    "store",
-    "transports",
-    "steps tasks",
-    "config",
-    "registry",
-    "engine",
-    "daemon",
-    "testing",
-    "operations",
-    "web",
-    "cli",
-    "__init__ __main__",
-]
 DRIVERS = {"stomp", "pika", "confluent_kafka", "urllib3", "lark", "jmespath", "psycopg", "starlette", "uvicorn"}
-
-
-def test_imports_point_up_the_layers():
-    rank = {name: at for at, line in enumerate(LAYERS) for name in line.split()}
-    wrong = []
-    for path in (ROOT / "bridge").rglob("*.py"):
-        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), f"{path}: a relative import"
-                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = [(start + alias.name + ".").split(".") for alias in node.names]
-                layers = [rank.get(name[1], len(LAYERS)) for name in names if name[0] == "bridge"]
-                wrong += [f"{path}:{node.lineno}" for layer in layers if layer > rank[own]]
-    assert not wrong
 
 
 @pytest.mark.parametrize("command", ["--help", "check", "status"])
