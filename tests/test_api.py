@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 
 import pytest
+from pydantic import TypeAdapter, ValidationError
 
 from bridge import Bridge, BridgeError, Message, Origin
 
@@ -25,6 +26,12 @@ MISTAKES = {
     "ids must be text, or a list": lambda bridge: bridge.replay(ids=None),
     "unknown argument 'id'; choose by ids": lambda bridge: bridge.replay(id="row-1"),
     "rate must be so many a second": lambda bridge: bridge.replay(rate=-1),
+    "rate must be .*, not nan": lambda bridge: bridge.replay(rate=float("nan")),
+    "limit must be .*, not True": lambda bridge: bridge.dead(limit=True),
+    r"queues must be .*, not \[b'A'\]": lambda bridge: bridge.retries(queues=[b"A"]),
+    "rule must be text, not 7": lambda bridge: bridge.status("a", "b", 7),
+    "edit must be a function": lambda bridge: bridge.replay(edit="x"),
+    'to must be "earliest"': lambda bridge: bridge.seek("r", 0),
 }
 
 
@@ -33,6 +40,22 @@ def test_a_wrong_argument_is_named(site, line):
     site.configure("[queues.A]")
     with site.api() as bridge, pytest.raises(BridgeError, match=line):
         MISTAKES[line](bridge)
+
+
+def test_the_checks_pass_every_collection_and_leave_other_errors_as_they_are(site):
+    def messages():
+        yield Message()
+        TypeAdapter(int).validate_python("the caller's own fault")
+
+    site.configure("[queues.A]")
+    with site.api() as bridge:
+        for queues in ("A", ("A",), {"A"}, {"A": 1}, {"A": 1}.keys()):
+            assert bridge.dead(queues=queues, search=None, since=datetime.now(UTC)) == []
+        bridge.post(StrEnum("Queue", {"A": "A"}).A, Message(), idempotency_key="\udcff")
+        with pytest.raises(ValidationError, match="the caller's own fault"):
+            bridge.post_many("A", messages())
+        with pytest.raises(TypeError, match=r"missing .*'message'"):
+            bridge.post("A")
 
 
 def test_a_field_of_a_subclass_is_refused_by_name_and_an_enum_is_its_value(site):

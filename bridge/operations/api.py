@@ -1,15 +1,24 @@
 """The Python API."""
 
-import os
-from collections.abc import Callable, Iterable
-from datetime import datetime
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from bridge.config import Config, load
 from bridge.config.files import config_file
 from bridge.message import Message
 from bridge.operations import control, rows, status
-from bridge.operations.arguments import BadArgument, optional, required, terms
+from bridge.operations.arguments import (
+    BadArgument,
+    Count,
+    Editor,
+    FilePath,
+    Messages,
+    OneMessage,
+    Rate,
+    SeekTarget,
+    SelectionArguments,
+    TextArgument,
+    checked,
+)
 from bridge.operations.context import Context, shell_user
 from bridge.operations.post import Posters, prepare
 from bridge.operations.seek import Sought, seek
@@ -25,75 +34,67 @@ class Bridge:
         self.posters = Posters(self.context)
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str] | None = None) -> Self:
-        optional(path=path)
+    @checked
+    def from_file(cls, path: FilePath | None = None) -> Self:
         return cls(load(config_file(path)))
 
-    def post(self, queue: str, message: Message, *, idempotency_key: str | None = None) -> None:
+    @checked
+    def post(self, queue: TextArgument, message: OneMessage, *, idempotency_key: TextArgument | None = None) -> None:
         """Returns once the message is durable. A key makes a repeat harmless, as in the HTTP intake."""
-        required(queue=queue)
-        optional(idempotency_key=idempotency_key)
         for failure in self.posters.to(queue).post_each([prepare(message, idempotency_key)]).values():
             raise failure
 
-    def post_many(self, queue: str, messages: Iterable[Message]) -> int:
+    @checked
+    def post_many(self, queue: TextArgument, messages: Messages) -> int:
         """Posts in order, in batches, and returns the count once all are durable."""
-        required(queue=queue, messages=messages)
         return self.posters.post_many(queue, messages)
 
-    def peek(self, queue: str, *, id: str | None = None, limit: int | None = 10) -> list[Message]:
-        required(queue=queue)
-        optional(id=id, limit=limit)
+    @checked
+    def peek(self, queue: TextArgument, *, id: TextArgument | None = None, limit: Count | None = 10) -> list[Message]:
         found = rows.peek(self.context, queue, id, limit)
         return [item if isinstance(item, Message) else item.message for item in found]
 
-    def delete(self, queue: str, *ids: str) -> int:
-        required(queue=queue)
-        for id in ids:
-            required(id=id)
+    @checked
+    def delete(self, queue: TextArgument, *ids: TextArgument) -> int:
         return rows.delete_from(self.context, queue, ids, shell_user()) if ids else 0
 
-    def status(self, *rules: str) -> list[dict[str, Any]]:
-        for rule in rules:
-            required(rule=rule)
+    @checked
+    def status(self, *rules: TextArgument) -> list[dict[str, Any]]:
         return status.status(self.context, rules)
 
-    def reports(self, *rules: str, limit: int = 50) -> list[dict[str, Any]]:
-        for rule in rules:
-            required(rule=rule)
-        required(limit=limit)
+    @checked
+    def reports(self, *rules: TextArgument, limit: Count = 50) -> list[dict[str, Any]]:
         return status.reports(self.context, rules, limit)
 
-    def dead(self, **selection: Any) -> list[rows.Stored]:
-        """Chosen by `ids`, `rules`, `queues`, `search`, `error`, `since` and `limit`; so are the next two."""
-        return list(rows.find(self.context.store, rows.select(self.context, "dead", **terms(selection))))
+    @checked
+    def dead(self, **selection: Unpack[SelectionArguments]) -> list[rows.Stored]:
+        """Chosen by `ids`, `rules`, `queues`, `search`, `error`, `since` and `limit`, as in `retries` and `replay`."""
+        return list(rows.find(self.context.store, rows.select(self.context, "dead", **selection)))
 
-    def retries(self, **selection: Any) -> list[rows.Stored]:
-        return list(rows.find(self.context.store, rows.select(self.context, "retry", **terms(selection))))
+    @checked
+    def retries(self, **selection: Unpack[SelectionArguments]) -> list[rows.Stored]:
+        return list(rows.find(self.context.store, rows.select(self.context, "retry", **selection)))
 
+    @checked
     def replay(
-        self, *, rate: float | None = None, edit: Callable[[Message], Message] | None = None, **selection: Any
+        self, *, rate: Rate | None = None, edit: Editor | None = None, **selection: Unpack[SelectionArguments]
     ) -> int:
         """With no selection, replays every dead letter; with a term that is given and empty, none."""
-        optional(rate=rate, edit=edit)
-        selection = terms(selection)
-        if not all(selection.values()):
+        if not all(term for term in selection.values() if term is not None):
             return 0
         return rows.replay(self.context, rows.select(self.context, "dead", **selection), shell_user(), rate, edit)
 
-    def pause(self, rule: str) -> None:
-        required(rule=rule)
+    @checked
+    def pause(self, rule: TextArgument) -> None:
         control.set_paused(self.context, [rule], shell_user(), paused=True)
 
-    def resume(self, rule: str) -> None:
-        required(rule=rule)
+    @checked
+    def resume(self, rule: TextArgument) -> None:
         control.set_paused(self.context, [rule], shell_user(), paused=False)
 
-    def seek(self, rule: str, to: str | datetime) -> Sought:
+    @checked
+    def seek(self, rule: TextArgument, to: SeekTarget) -> Sought:
         """Moves a Kafka rule's position to "earliest", "latest", a time, or a duration ago such as "2h"."""
-        required(rule=rule)
-        if not isinstance(to, str | datetime):
-            raise BadArgument(f'to must be "earliest", "latest", a datetime or text such as "2h", not {to!r:.60}')
         return seek(self.context, rule, to, shell_user())
 
     def close(self) -> None:

@@ -1,53 +1,100 @@
-"""Checks the Python API's arguments, which no parser has seen first."""
+"""The types of the Python API's arguments. pydantic checks them, since no parser has seen them first."""
 
+import inspect
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any
+from functools import wraps
+from typing import Annotated, Any, ParamSpec, TypeVar
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    InstanceOf,
+    SkipValidation,
+    Strict,
+    StrictStr,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    validate_call,
+    with_config,
+)
+from typing_extensions import TypedDict  # pydantic cannot read that of Python 3.11
 
 from bridge.errors import BridgeError
+from bridge.message import Message
 
-_LISTS = ("ids", "rules", "queues")
-SELECTION = (*_LISTS, "search", "error", "since", "limit")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class BadArgument(BridgeError, TypeError, ValueError):
     """An argument is of the wrong type, or out of range."""
 
 
-def _is_names(value: Any) -> bool:
-    return isinstance(value, Collection) and all(isinstance(name, str) for name in value)  # one name is, too
+def _must_be(wanted: str) -> WrapValidator:
+    """Replaces pydantic's errors for a type, of which a union has one for each member, by a single phrase."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {wanted}, not {value!r:.60}") from None
+
+    return WrapValidator(validate)
 
 
-_KINDS: dict[tuple[str, ...], tuple[str, Callable[[Any], bool]]] = {
-    ("queue", "rule", "id", "idempotency_key", "search", "error"): ("text", lambda value: isinstance(value, str)),
-    _LISTS: ("text, or a list of texts", _is_names),
-    ("path",): ("text or a Path", lambda value: isinstance(value, str | os.PathLike)),
-    ("messages",): ("an iterable of Message", lambda value: isinstance(value, Iterable)),
-    ("since",): ('a datetime, or text such as "2h"', lambda value: isinstance(value, str | datetime)),
-    ("limit",): ("a whole number, 0 or more", lambda value: type(value) is int and 0 <= value < 2**63),
-    ("rate",): ("so many a second, above 0", lambda value: type(value) in (int, float) and value >= 1e-6),
-    ("edit",): ("a function from Message to Message", callable),
-}
-_BY_NAME = {name: kind for names, kind in _KINDS.items() for name in names}
+_Time = StrictStr | InstanceOf[datetime]
+TextArgument = Annotated[StrictStr, _must_be("text")]
+Names = Annotated[StrictStr | list[StrictStr] | dict[StrictStr, Any], _must_be("text, or a list of texts")]
+FilePath = Annotated[StrictStr | InstanceOf[os.PathLike[str]], _must_be("text or a Path")]
+OneMessage = SkipValidation[Message]  # posting checks it, field by field
+Messages = Annotated[InstanceOf[Iterable[Message]], _must_be("an iterable of Message")]
+Since = Annotated[_Time, _must_be('a datetime, or text such as "2h"')]
+SeekTarget = Annotated[_Time, _must_be('"earliest", "latest", a datetime or text such as "2h"')]
+Count = Annotated[int, Strict(), Field(ge=0, lt=2**63), _must_be("a whole number, 0 or more")]
+Rate = Annotated[float, Strict(), Field(ge=1e-6), _must_be("so many a second, above 0")]
+Editor = Annotated[Callable[[Message], Message], _must_be("a function from Message to Message")]
 
 
-def required(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        wanted, fits = _BY_NAME[name]
-        if not fits(value):
-            raise BadArgument(f"{name} must be {wanted}, not {value!r:.60}")
+@with_config(ConfigDict(extra="forbid"))
+class SelectionArguments(TypedDict, total=False):
+    """The keywords that choose retries or dead letters. A list cannot be None, or a slip would choose everything."""
+
+    ids: Names
+    rules: Names
+    queues: Names
+    search: TextArgument | None
+    error: TextArgument | None
+    since: Since | None
+    limit: Count | None
 
 
-def optional(**arguments: Any) -> None:
-    required(**{name: value for name, value in arguments.items() if value is not None})
+def checked(method: Callable[P, T]) -> Callable[P, T]:
+    """Checks each call against the method's annotations, and raises BadArgument for the first fault."""
+    # The validator is built on the first call, so that a command does not pay for methods that it never uses.
+    validated = validate_call(config=ConfigDict(defer_build=True, arbitrary_types_allowed=True))(method)
+
+    @wraps(method)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return validated(*arguments, **keywords)
+        except ValidationError as error:
+            if error.title != method.__qualname__:  # it comes from the caller's own code, such as an `edit`
+                raise
+            inspect.signature(method).bind(*arguments, **keywords)  # Python's TypeError, if the call cannot be made
+            raise BadArgument(_first_fault(method, error)) from None
+
+    return call
 
 
-def terms(selection: dict[str, Any]) -> dict[str, Any]:
-    """Those that are given."""
-    for name in selection.keys() - SELECTION:
-        raise BadArgument(f"unknown argument {name!r}; choose by {', '.join(SELECTION)}")
-    # A list that is None by mistake must not choose everything.
-    given = {name: value for name, value in selection.items() if value is not None or name in _LISTS}
-    required(**given)
-    return given
+def _first_fault(method: Callable[..., Any], error: ValidationError) -> str:
+    fault = error.errors()[0]
+    name = fault["loc"][0]
+    if fault["type"] == "extra_forbidden":
+        return f"unknown argument {name!r}; choose by {', '.join(SelectionArguments.__annotations__)}"
+    if isinstance(name, int):  # pydantic knows a positional argument by its index; one of *ids is called "id"
+        spec = inspect.getfullargspec(method)
+        name = spec.args[name] if name < len(spec.args) else str(spec.varargs).removesuffix("s")
+    return f"{name} {fault['ctx']['error']}"

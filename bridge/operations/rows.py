@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -147,14 +147,14 @@ def select(
     context: Context,
     state: State,
     *,
-    ids: Sequence[str] = (),
-    rules: Sequence[str] = (),
-    queues: Sequence[str] = (),
+    ids: Iterable[str] = (),
+    rules: Iterable[str] = (),
+    queues: Iterable[str] = (),
     since: str | datetime | None = None,
     **more: Any,
 ) -> Selection:
     """`since` is a time, or a duration back from now. `more` are fields of Selection."""
-    ids, rules, queues = ([names] if isinstance(names, str) else names for names in (ids, rules, queues))
+    ids, rules, queues = ([names] if isinstance(names, str) else list(names) for names in (ids, rules, queues))
     return Selection(state, context.stored_names(queues, rules), ids, since=millis_of(since) if since else None, **more)
 
 
