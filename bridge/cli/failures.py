@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from bridge.cli.messages import content_of, content_options, print_message
-from bridge.cli.options import completer, config_options, json_option, open_bridge
+from bridge.cli.options import Parsed, completer, config_options, json_option, open_bridge
 from bridge.cli.output import complain, print_json, print_table, say
 from bridge.common.display import local_time, plural
 from bridge.common.values import is_unicode
@@ -33,8 +33,21 @@ def retries() -> None:
     """Look at, hasten and give up on the messages that wait for another try."""
 
 
+def _not_empty(term: str) -> str:
+    if not term:  # an unset shell variable must not widen the choice
+        raise ValueError("is empty")
+    return term
+
+
+def _rate(text: str) -> float | None:
+    from bridge.config.timing import parse_replay_rate
+
+    return parse_replay_rate(text) if text else None
+
+
 def selecting(state: "State", *, changes: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds the options that choose rows, and hands the command a context and a selection."""
+    term = Parsed(_not_empty) if changes else click.STRING
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @config_options
@@ -46,17 +59,14 @@ def selecting(state: "State", *, changes: bool = False) -> Callable[[Callable[..
         @click.option(
             "--queue", "queues", multiple=True, shell_complete=completer("queues"), help="Those from this queue."
         )
-        @click.option("--error", help="Those whose error has this text in it.")
-        @click.option("--since", help="Those that failed since this time, or in the last 2h, 30m...")
+        @click.option("--error", type=term, help="Those whose error has this text in it.")
+        @click.option("--since", type=term, help="Those that failed since this time, or in the last 2h, 30m...")
         @click.option("--limit", type=click.IntRange(1), help="At most this many, oldest first.")
         @wraps(command)
         def chosen(everything: bool, **options: Any) -> None:
             from bridge.operations import rows
 
             terms = {name: options.pop(name) for name in ("ids", "rules", "queues", "error", "since", "limit")}
-            for name in ("error", "since"):
-                if changes and terms[name] == "":  # an unset shell variable must not widen the choice
-                    raise click.BadParameter("is empty", param_hint=f"--{name}")
             if changes and not everything and not any(terms.values()):
                 raise click.UsageError("choose by ID, --rule, --queue, --error, --since or --limit, or give --all")
             context = open_bridge().context
@@ -143,26 +153,21 @@ for _state, _group in _GROUPS.items():
 
 
 @dead.command()
-@click.option("--rate", help='Spread them out, such as "100/s".')
+@click.option("--rate", type=Parsed(_rate), help='Spread them out, such as "100/s".')
 @content_options
 @selecting("dead", changes=True)
 def replay(
     context: "Context",
     selection: "Selection",
-    rate: str | None,
+    rate: float | None,
     body: str | None,
     file: IO[bytes] | None,
     parameters: dict[str, Any],
 ) -> None:
     """Give them back to their own rule, with their attempts reset. --body, --file and -p edit a single one first."""
-    from bridge.config.timing import parse_replay_rate
     from bridge.operations import rows
     from bridge.operations.context import shell_user
 
-    try:
-        per_second = rate and parse_replay_rate(rate)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--rate") from None
     content = content_of(body, file)
     new_body = body if body is not None and is_unicode(body) else content.get("body")
     edit = (
@@ -170,7 +175,7 @@ def replay(
         if content or parameters
         else None
     )
-    say(f"replayed {plural(rows.replay(context, selection, shell_user(), per_second or None, edit), 'dead letter')}")
+    say(f"replayed {plural(rows.replay(context, selection, shell_user(), rate, edit), 'dead letter')}")
 
 
 def _act(context: "Context", action: Any, selection: "Selection", done: str) -> None:

@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from bridge.cli.options import F, completer, config_loader, config_options, json_option, open_bridge
+from bridge.cli.options import F, Parsed, completer, config_loader, config_options, json_option, open_bridge
 from bridge.cli.output import complain, print_json, say
 from bridge.common.display import describe_message, plural
 from bridge.errors import BridgeError
@@ -19,26 +19,31 @@ if TYPE_CHECKING:
 _FIELDS = ("id", "correlation_id", "reply_to", "type", "content_type", "content_encoding", "group")
 
 
-def _parameters(context: click.Context, option: click.Parameter, pairs: Sequence[str]) -> dict[str, Any]:
+def _parameter(pair: str) -> tuple[str, Any]:
     from bridge.common import values
 
-    parameters = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals or name in ("", ":"):
-            raise click.BadParameter(f"{pair!r}: write name=text, or name:=json for a number or another type")
-        try:
-            parameters[name.removesuffix(":")] = values.loads(text) if name.endswith(":") else text
-        except ValueError as error:
-            raise click.BadParameter(f"{pair!r:.80}: {error}; for text, write {name[:-1]}={text:.40}") from None
-    return parameters
+    name, equals, text = pair.partition("=")
+    if not equals or name in ("", ":"):
+        raise ValueError(f"{pair!r}: write name=text, or name:=json for a number or another type")
+    try:
+        return name.removesuffix(":"), values.loads(text) if name.endswith(":") else text
+    except ValueError as error:
+        raise ValueError(f"{pair!r:.80}: {error}; for text, write {name[:-1]}={text:.40}") from None
 
 
 def content_options(command: F) -> F:
     help_text = "A parameter: name=text, or name:=json for other types."
     body = click.option("--body", help="The body, as text.")
     file = click.option("--file", type=click.File("rb"), help="The body, as bytes from a file; - for stdin.")
-    parameter = click.option("-p", "--parameter", "parameters", multiple=True, callback=_parameters, help=help_text)
+    parameter = click.option(
+        "-p",
+        "--parameter",
+        "parameters",
+        multiple=True,
+        type=Parsed(_parameter),
+        callback=lambda context, option, pairs: dict(pairs),
+        help=help_text,
+    )
     return body(file(parameter(command)))
 
 

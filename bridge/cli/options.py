@@ -26,7 +26,24 @@ def goes_to_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # it is not generic in every click that we allow
+    """The type of an option whose text a function turns into its value. A ValueError is shown as a usage error."""
+
+    name = "text"
+
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
 class CommandGroup(click.Group):
+    """Shows a command's fault as lines on stderr, without a traceback, and exits with the status for its kind."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

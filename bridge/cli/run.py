@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from bridge.cli import logs
-from bridge.cli.options import F, completer, config_loader, config_options
+from bridge.cli.options import F, Parsed, completer, config_loader, config_options
 from bridge.cli.output import complain
 from bridge.common.display import plural
 from bridge.errors import BridgeError
@@ -29,9 +29,9 @@ def log_options(command: F) -> F:
 listen_option = click.option("--listen", metavar="HOST:PORT", help="Default: server.listen, or 127.0.0.1:8091.")
 
 
-def _instance_name(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
-    if name and not (name.isprintable() and len(name) <= 200):
-        raise click.BadParameter(f"{name!a:.60} cannot be a name: use up to 200 printable characters, in UTF-8")
+def _instance_name(name: str) -> str:
+    if not (name.isprintable() and len(name) <= 200):
+        raise ValueError(f"{name!a:.60} cannot be a name: use up to 200 printable characters, in UTF-8")
     return name
 
 
@@ -40,7 +40,7 @@ def _instance_name(context: click.Context, option: click.Parameter, name: str | 
 @click.option(
     "--instance",
     metavar="NAME",
-    callback=_instance_name,
+    type=Parsed(_instance_name),
     help="This instance's name in status. Default: host and process id.",
 )
 @click.option(

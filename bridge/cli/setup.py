@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import click
 
-from bridge.cli.options import config_loader, config_options, config_path, open_bridge
+from bridge.cli.options import Parsed, config_loader, config_options, config_path, open_bridge
 from bridge.cli.output import complain, say
 from bridge.cli.run import listen_option
 from bridge.common.display import plural
@@ -91,10 +91,23 @@ def config_() -> None:
     click.echo(json.dumps(json_schema(), indent=2))
 
 
+def _version(text: str) -> str:
+    from bridge.store.schema import VERSION
+
+    if text not in (f"{number:04}" for number in range(1, int(VERSION) + 1)):
+        raise ValueError(f"expected a version from 0001 to {VERSION}")
+    return text
+
+
 @schema.command("print")
 @config_options
 @click.option("--dialect", type=click.Choice(["postgresql", "sqlite"]), help="Default: that of the config's store.")
-@click.option("--since", metavar="VERSION", help="Only the upgrade from this version, as bridge_version holds it.")
+@click.option(
+    "--since",
+    type=Parsed(_version),
+    metavar="VERSION",
+    help="Only the upgrade from this version, as bridge_version holds it.",
+)
 @click.option(
     "--tables",
     type=click.Choice(["all", "queues", "store"]),
@@ -104,10 +117,7 @@ def config_() -> None:
 def print_(dialect: str | None, since: str | None, tables: str) -> None:
     """Print the SQL that sets up the store or a queue's database, for a DBA to run."""
     from bridge.store import migrations
-    from bridge.store.schema import VERSION
 
-    if since is not None and since not in (f"{number:04}" for number in range(1, int(VERSION) + 1)):
-        raise click.BadParameter(f"expected a version from 0001 to {VERSION}", param_hint="--since")
     dialect = dialect or ("sqlite" if config_loader()().store.url.scheme == "sqlite" else "postgresql")
     click.echo(migrations.script(dialect, since, queues=tables != "store", store=tables != "queues"), nl=False)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import urllib3
 
-from bridge.web import throttle as brake
+from bridge.web import throttle
 from tests.brokers import certificates
 from tests.support import eventually
 from tests.web.client import SECRETS, Served, tokens
@@ -122,7 +122,7 @@ def test_every_answer_forbids_framing_and_foreign_content(served, path):
 def test_wrong_tokens_are_slowed_down_and_a_right_one_gets_in_meanwhile(site):
     site.configure(f"[queues.IN]\n[server]\n{tokens('IN')}")
     served = Served(site)
-    assert {served.post("IN", token="wrong").status for _ in range(brake.FREE_A_MINUTE)} == {401}
+    assert {served.post("IN", token="wrong").status for _ in range(throttle.FREE_A_MINUTE)} == {401}
     assert "wrong tokens" not in served.instance.log
 
     def held(path):
@@ -134,5 +134,5 @@ def test_wrong_tokens_are_slowed_down_and_a_right_one_gets_in_meanwhile(site):
         waits = threads.map(held, ["/queues/IN/messages", "/api/dead/replay", "/login"])
         served.instance.logged("many wrong tokens")
         assert served.post("IN").status == 204 and served.sign_in().welcome.status == 303
-    assert min(waits) > brake.WAIT / 2
+    assert min(waits) > throttle.WAIT / 2
     assert served.instance.log.count("many wrong tokens") == 1
