@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import queue
 import random
 import ssl
 import threading
@@ -129,9 +130,10 @@ def test_an_answer_that_comes_while_idle_is_nobodys(service):
     assert len({client for *_, client in service.seen}) == 4  # such a server gets a connection for each request
 
 
-def test_a_stray_answer_ahead_of_the_real_one_confirms_nothing(service):
+@pytest.mark.parametrize("stray", [OK, SUCCESSES["chunks and a trailer"]], ids=["with a length", "in chunks"])
+def test_a_stray_answer_ahead_of_the_real_one_confirms_nothing(service, stray):
     refusal = b"HTTP/1.1 500 No\r\nContent-Length: 0\r\n\r\n"
-    answers = iter([OK, OK + refusal, refusal])
+    answers = iter([OK, stray + refusal, refusal])
     service.answer = lambda request: request.wfile.write(next(answers))
     assert kinds(hand_over(task(http=service.url).destination(1), [Message("a"), Message("b")])) == [
         Done.DELIVERED,
@@ -165,6 +167,18 @@ def test_an_answer_before_the_body_is_read(service, monkeypatch, status, then, k
     outcome = send(service.url, Message(bytes(size)), timeout="50s")
     assert kinds([outcome]) == [kind] and time.monotonic() - started < 40
     assert kind is not Retry or "before it had the whole message" in str(outcome)
+
+
+def test_an_early_success_that_announces_a_close_still_gets_the_whole_body(service, monkeypatch):
+    size, read = 30_000_000, queue.SimpleQueue()
+
+    def answer_early(request):
+        request.reply(200, Connection="close")
+        read.put(len(request.rfile.read(size)))
+
+    monkeypatch.setattr(Request, "do_POST", answer_early)
+    assert send(service.url, Message(bytes(size))) is Done.DELIVERED
+    assert read.get(timeout=30) == size
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
