@@ -1,6 +1,7 @@
 """Each transport as the tests see it: a config table, a plain client, and what docs/transports.md says it can do."""
 
 import json
+import re
 from dataclasses import dataclass, field
 
 from bridge.operations.status import status
@@ -29,6 +30,11 @@ class Place:
     @property
     def is_database(self):
         return isinstance(self.client, clients.RowClient)
+
+
+def through(url, port):
+    """The URL of a local server, with the port of a proxy or a closed port in place of its own."""
+    return re.sub(r"127\.0\.0\.1:\d+", f"127.0.0.1:{port}", url)
 
 
 def toml(value):

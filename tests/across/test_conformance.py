@@ -1,4 +1,4 @@
-"""What every transport must do: first its source and destination as the planner builds them, then the commands."""
+"""What the commands must do on every transport. test_suite.py covers the sources and destinations themselves."""
 
 import re
 import socket
@@ -8,92 +8,12 @@ from contextlib import closing
 import pytest
 
 from bridge import Message
-from bridge.contracts import Done
-from bridge.engine.plan import Planner
-from bridge.store.databases import Databases
-from bridge.transports.context import TransportContext
 from tests import brokers
-from tests.across.places import KINDS, numbered, row_when, rule, toml
+from tests.across.places import KINDS, row_when, rule, through, toml
 from tests.site import Site
-from tests.support import eventually, hand_over, reading
 
 PEEK_REFUSALS = {"artemis": "no browser", "quorum": "not a classic queue"}
 TELLS_BACKLOG_WHILE_STOPPED = {"rabbitmq", "quorum", "kafka", "postgresql", "sqlite"}
-HAS_IDENTITY = {"activemq", "artemis", "kafka", "postgresql", "sqlite"}
-
-
-@pytest.fixture
-def ends(site, place, name):
-    """The queue's source and its destination."""
-    site.configure(
-        place.queue("Q", name) + "queues.IN = {}\n" + rule("read", "Q", task="dump") + rule("write", "IN", to="Q")
-    )
-    with site.api() as bridge, closing(Databases((config := bridge.context.config).store, "test")) as databases:
-        planner = Planner(config, TransportContext(databases), drain=False)
-        planner.lease.tried.wait()
-        (read,), (write,) = planner.plan(config.rules["read"]), planner.plan(config.rules["write"])
-        for lease in databases.leases.values():
-            lease.tried.wait()
-        yield read.broker, write.writer
-
-
-def numbers(deliveries):
-    return [int(delivery.message.body) for delivery in deliveries]
-
-
-def test_what_is_not_acknowledged_comes_again(place, name, ends):
-    source, _ = ends
-    place.client.send(name, numbered(6))
-    with reading(source) as take:
-        first = take(6)
-        source.ack(first[:2])
-    with reading(source) as take:
-        again = take(4)
-        assert numbers(again) == [2, 3, 4, 5]
-        if place.kind in HAS_IDENTITY:
-            assert [delivery.key for delivery in again] == [delivery.key for delivery in first[2:]]
-            assert len({delivery.identity for delivery in first}) == 6
-        source.ack(again)
-        eventually(source.drained)
-
-
-def test_later_acknowledgements_never_cover_an_unsettled_message(place, name, ends):
-    source, _ = ends
-    place.client.send(name, numbered(6))
-    with reading(source) as take:
-        first = take(6)
-        for group in [5], [1], [4, 2], [0]:
-            source.ack([first[number] for number in group])
-    expected = [3, 4, 5] if place.kind == "kafka" else [3]  # an offset cannot have gaps
-    with reading(source) as take:
-        again = take(len(expected))
-        assert numbers(again) == expected
-        source.ack(again)
-        eventually(source.drained)
-
-
-def test_order_holds_on_the_way_in_and_out(ends):
-    source, destination = ends
-    assert set(hand_over(destination, [Message(body) for body in numbered(1500)])) == {Done.DELIVERED}
-    seen = []
-    with reading(source) as take:
-        while len(seen) < 1500:
-            batch = take(1)
-            batch += source.read(100, 2**20)
-            source.ack(batch)
-            seen += batch
-    assert numbers(seen) == list(range(1500))
-
-
-def test_drained_only_when_nothing_is_left(place, name, ends):
-    source, _ = ends
-    with reading(source) as take:
-        eventually(source.drained)
-        place.client.send(name, numbered(2))
-        for _ in range(2):
-            assert not source.drained()
-            source.ack(take(1))
-        eventually(source.drained)
 
 
 def test_post_peek_status_and_drain(site, place, name):
@@ -144,7 +64,7 @@ def troubled(at, kafka, tmp_path_factory):
             url = place.client.url
             cases = {
                 "good": {},
-                "away": {"url": re.sub(r"127\.0\.0\.1:\d+", f"127.0.0.1:{closed.getsockname()[1]}", url)},
+                "away": {"url": through(url, closed.getsockname()[1])},
                 "login": {"url": url.replace("bridge-secret", "not-the-secret")},
             }
             if place.kind == "sqlite":

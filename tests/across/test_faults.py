@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 
 from bridge.contracts import WINDOW_BYTES
-from tests.across.places import numbered, row_when, rule
+from tests.across.places import numbered, row_when, rule, through
 from tests.brokers import Proxy
 from tests.support import eventually, make_queue, reading
 from tests.transports.test_amqp import broker_setting
@@ -22,9 +22,9 @@ def test_a_silent_network_turns_status_bad_and_all_arrive_afterwards(site, at, n
         for kind in BEATING:
             place, port = at(kind), request.getfixturevalue(kind).port
             proxies.append(proxy := stack.enter_context(Proxy(port)))
-            through = {"url": place.client.url.replace(f":{port}", f":{proxy.port}"), "heartbeat": "1s"}
-            config += rule(f"from_{kind}", place.table(f"{name}.a", **through), to=place.table(f"{name}.from"))
-            config += rule(f"to_{kind}", place.table(f"{name}.b"), to=place.table(f"{name}.to", **through))
+            proxied = {"url": through(place.client.url, proxy.port), "heartbeat": "1s"}
+            config += rule(f"from_{kind}", place.table(f"{name}.a", **proxied), to=place.table(f"{name}.from"))
+            config += rule(f"to_{kind}", place.table(f"{name}.b"), to=place.table(f"{name}.to", **proxied))
         site.configure(config)
         site.start()
 
