@@ -4,9 +4,9 @@ from typing import Any
 
 from bridge.config.faults import Faults
 from bridge.config.model import Config, Rule
+from bridge.config.queues import Unresolved
 from bridge.transports.queue import Queue
 
-_BROKERS = ("stomp", "amqp", "kafka")
 _CLOCKS = ("overdue_after", "expire_after", "on_expiry")
 
 
@@ -22,7 +22,7 @@ def check_effects(config: Config, faults: Faults, rules: dict[str, Any], queues:
         target = rule.target
         if rule.settings.group_by and not rule.settings.group_by.names:
             faults.add(f"{rule.key}.group_by", "is the same for every message; write a name such as body.customer")
-        if isinstance(target, Queue) and str(target.url).lower().startswith(_BROKERS):
+        if isinstance(target, Queue) and not (target.has_receipts or isinstance(target, Unresolved)):
             _check_dedupe(rule, written, faults)
             is_read = any(target is source for source in sources)
             for name in () if is_read else queues[config.name_of(target)][0].keys() & _CLOCKS:

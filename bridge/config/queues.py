@@ -1,5 +1,7 @@
 """Resolves [connections], [queues] and queues written in place."""
 
+import shlex
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ConfigDict
@@ -16,9 +18,8 @@ class Unresolved(Queue):
     """A queue whose whole URL is a variable that is not set. Commands that do not touch it still work."""
 
     model_config = ConfigDict(extra="ignore")
-    capabilities = Capabilities(
-        identity=True, order=True, exclusive=True, groups=True
-    )  # so that `check` finds no fault
+    # Its transport is unknown, so it declares all that a rule may need, and no rule is refused because of it.
+    capabilities = Capabilities(identity=True, order=True, exclusive=True, groups=True)
 
 
 class Queues:
@@ -111,4 +112,7 @@ class Queues:
             if url.scheme in ("tcp", "ssl", "nio"):
                 hint = "; for ActiveMQ, write stomp:// or stomp+ssl:// with the broker's STOMP port"
             self.faults.add(f"{key}.url", f"unknown scheme {url.scheme!r}{hint}")
+        elif (driver := kind.driver) and not find_spec(driver.module):  # finding it does not import it
+            missing = f"{url.scheme}:// needs the module {driver.module}, which is not installed"
+            self.faults.add(f"{key}.url", f"{missing}; run: pip install {shlex.quote(driver.requirement)}")
         return kind

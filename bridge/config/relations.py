@@ -46,6 +46,12 @@ def _check_rule(config: Config, rule: Rule, faults: Faults) -> None:
         faults.add(
             f"{rule.key}.to", f"the topic {rule.target.name} has no subscription, so it would discard everything"
         )
+    if settings.mode != "shared" and rule.source and (lacks := _lacking_for_order(rule.source)):
+        faults.add(
+            f"{rule.key}.mode",
+            f'"{settings.mode}" promises order, and the transport of {config.name_of(rule.source)} declares no '
+            f'{lacks}; use mode = "shared"',
+        )
     if settings.group_by and settings.mode != "keyed":
         faults.add(f"{rule.key}.group_by", 'has no effect without mode = "keyed"')
     if settings.group_by and rule.source and (fault := rule.source.group_by_fault(settings.group_by.text)):
@@ -55,6 +61,11 @@ def _check_rule(config: Config, rule: Rule, faults: Faults) -> None:
             f"{rule.key}.mode",
             f'{config.name_of(rule.source)} cannot show groups: add group_by, such as "parameters.customer"',
         )
+
+
+def _lacking_for_order(source: Queue) -> str:
+    needs = {"order": source.capabilities.order, "exclusive reading": source.capabilities.exclusive}
+    return " and no ".join(need for need, is_declared in needs.items() if not is_declared)
 
 
 def _check_cycles(config: Config, faults: Faults) -> None:

@@ -1,6 +1,8 @@
-"""Writes the reference tables of docs/config.md from the settings' descriptions: `make docs`."""
+"""Writes the reference tables of docs/config.md, and the capabilities in docs/transports.md: `make docs`."""
 
 import json
+import re
+from dataclasses import fields
 from pathlib import Path
 
 from bridge.common.settings import Tls
@@ -10,10 +12,21 @@ from bridge.config.server import Server
 from bridge.steps import STEPS
 from bridge.tasks import TASKS
 from bridge.transports import transport
-from bridge.transports.queue import Queue
+from bridge.transports.queue import Capabilities, Queue
 
 PAGE = Path(__file__).parents[2] / "docs/config.md"
 MARK = "<!-- `make docs` writes the rest of this page from the settings. -->\n"
+TRANSPORTS_PAGE = PAGE.with_name("transports.md")
+SCHEMES = {"ActiveMQ and Artemis": "stomp", "RabbitMQ": "amqp", "Kafka": "kafka", "Database": "postgresql"}
+CAPABILITIES = {
+    "identity": "A redelivered message is recognised, so a database queue gets exactly one copy",
+    "order": "One reader gets the messages in the order in which they were written",
+    "exclusive": "A reader never passes a message that an earlier one holds; ordered rules need this and `order`",
+    "groups": "Other producers' groups are shown, so a keyed rule needs no `group_by`",
+    "backlog": "`status` shows the backlog even while the rule is stopped",
+    "wake": "An arrival wakes the rule, which so need not wait for `loop_delay`",
+    "cumulative_ack": "Messages behind an unsettled one come again with it, even if they were acknowledged",
+}
 WORDS = {"string": "text", "boolean": "true, false", "array": "list", "object": "table"}
 TLS = schema_of(Tls)["properties"]
 
@@ -67,5 +80,16 @@ def current():
     return PAGE.read_text().partition(MARK)[0] + MARK + "".join(sections)
 
 
+def current_transports():
+    lines = [f"| Capability | Means | {' | '.join(SCHEMES)} |", "|---" * (2 + len(SCHEMES)) + "|"]
+    for name in (field.name for field in fields(Capabilities)):
+        marks = ["Yes" if getattr(transport(scheme).capabilities, name) else "No" for scheme in SCHEMES.values()]
+        lines.append(f"| `{name}` | {CAPABILITIES[name]} | {' | '.join(marks)} |")
+    text, found = re.subn(r"(?m)^\| Capability \|.*(\n\|.*)*", "\n".join(lines), TRANSPORTS_PAGE.read_text())
+    assert found == 1
+    return text
+
+
 if __name__ == "__main__":
     PAGE.write_text(current())
+    TRANSPORTS_PAGE.write_text(current_transports())

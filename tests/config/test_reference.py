@@ -43,6 +43,10 @@ def test_the_page_is_up_to_date():
     assert page.PAGE.read_text() == page.current(), "run `make docs`"
 
 
+def test_the_table_of_capabilities_is_up_to_date():
+    assert page.TRANSPORTS_PAGE.read_text() == page.current_transports(), "run `make docs`"
+
+
 def test_the_pages_examples_load(loaded):
     examples = re.findall(r"```toml\n(.*?)```", page.PAGE.read_text(), re.S)
     assert examples
