@@ -97,7 +97,7 @@ def post(
 
 
 def _checked_first(file: IO[bytes]) -> Iterator[Message]:
-    """Reads the file twice, so that one bad line posts nothing and the mended file can simply be posted again."""
+    """Reads the file twice, so that one bad line posts nothing and the corrected file can be posted whole."""
     from bridge.operations import jsonl
 
     copy = None if file.seekable() else click.get_current_context().with_resource(tempfile.TemporaryFile())  # noqa: SIM115

@@ -65,7 +65,7 @@ def _remember(context: click.Context, option: click.Parameter, value: Any) -> No
 
 
 def config_options(command: F) -> F:
-    """They may stand before or after the command's name."""
+    """Adds --config and --env-file, which may stand before or after the command's name."""
     shared: dict[str, Any] = {"metavar": "FILE", "type": click.Path(), "expose_value": False, "callback": _remember}
     command = click.option("--env-file", help="Read variables for ${...} from this file.", **shared)(command)
     return click.option("-c", "--config", help="Default: $QUEUE_BRIDGE_CONFIG, or bridge.toml.", **shared)(command)
@@ -78,7 +78,7 @@ def config_path() -> Path:
 
 
 def config_loader(*, thorough: bool = False) -> "Callable[[], Config]":
-    """Reads the env file and the config afresh at each call. The real environment wins over the file."""
+    """Returns a function that reads the env file and the config afresh. The real environment wins over the file."""
     from bridge.config import load
     from bridge.config.files import read_variables
 

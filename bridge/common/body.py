@@ -16,7 +16,7 @@ _UNSUPPORTED = {"br", "zstd", "compress", "x-compress", "zip", "bzip2", "xz", "l
 # Python lists these among its text encodings, but they are no character sets, and some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined", "charmap"}
 _CHARSET_PARAMETER = re.compile(r""";\s*charset\s*=\s*["']?([^\s;,"']*)["']?""", re.I)
-# The marks of UTF-32 come first, because the little-endian one starts with that of UTF-16.
+# UTF-32 comes first, because its little-endian byte order mark starts with that of UTF-16.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -119,7 +119,7 @@ def without_charset(content_type: str | None) -> str | None:
 
 @lru_cache(256)
 def _parse(content_type: str, content_encoding: str, is_text: bool) -> Encoding:
-    """AMQP clients also put the charset in the content encoding: "UTF-8", or "gzip:UTF-8" from Spring.
+    """Reads both fields. AMQP clients put the charset in the content encoding too: "UTF-8", or "gzip:UTF-8".
 
     Other words there, such as "identity" or Celery's "binary", say nothing about the bytes.
     """

@@ -40,7 +40,7 @@ def iso_time(millis: Any) -> str | None:
 
 
 def read_time(time: str | datetime | None, zone: tzinfo | None = UTC) -> datetime | None:
-    """The time in that zone, or the local one for None. It is None unless the calendar can show it there."""
+    """Converts a time to `zone`, where None is the local one. Returns None for a time that is invalid there."""
     try:
         moment = datetime.fromisoformat(time) if isinstance(time, str) else time
         return moment.astimezone(zone) if moment else None
@@ -54,7 +54,10 @@ def local_time(time: str | datetime | None) -> str:
 
 
 def json_line(value: Any) -> str:
-    """Printable ASCII, so that no message can steer a terminal. msgspec is far quicker, but cannot escape the rest."""
+    """Returns one line of JSON in printable ASCII, so that no message can send control codes to a terminal.
+
+    msgspec is far quicker than json, but cannot escape other characters. So it is only tried first.
+    """
     with suppress(UnicodeError):
         line = msgspec.json.format(msgspec.json.encode(value), indent=0).decode("ascii")
         if "\x7f" not in line:

@@ -27,7 +27,7 @@ _patterns: dict[str, re.Pattern[str]] = {}  # for each secret that this process 
 
 
 def restore_environment(before: dict[str, str]) -> None:
-    """Undoes what an env file has done. Other threads read it meanwhile, so it is never cleared."""
+    """Undoes what an env file has set. Other threads read the environment meanwhile, so it is never emptied."""
     for name in os.environ.keys() - before.keys():
         del os.environ[name]
     os.environ.update(before)
@@ -49,7 +49,7 @@ def redact(text: str, start: int = 0, end: int | None = None) -> str:
 
 
 def conceal(secret: str) -> str:
-    """Has `redact` hide this from now on, and returns it."""
+    """Registers a secret, so that `redact` hides it from now on. Returns it unchanged."""
     core = secret.strip()
     if len(core) >= 4 and core not in _patterns:  # blanking anything shorter would garble every line
         _patterns[core] = pattern_of(core)
@@ -71,7 +71,7 @@ def names_a_secret(name: str) -> bool:
 
 
 def conceal_unless_plain(value: str, names: str) -> str:
-    """For a place that holds settings as well as secrets. `names` has the place's name and the reference as written.
+    """Conceals a value that may be a secret or a mere setting. `names` has its header or key, and its reference.
 
     A value stays readable only if it is a few short words, such as "eu-west-1", and no name suggests a secret.
     """
@@ -109,7 +109,7 @@ def expand(template: str, folder: Path) -> str:
 
 
 def mask(template: str) -> str:
-    """Of the same length, with each reference crossed out, so that a / or @ in one is not taken for the URL's."""
+    """Overwrites each ${...} with as many x's, so that a / or @ inside one is not taken for part of the URL."""
     return REFERENCE.sub(lambda reference: "x" * len(reference[0]), template)
 
 
@@ -120,7 +120,7 @@ class Secret:
     key: str = field(default="", compare=False)  # where the config has it, for errors
 
     def reveal(self) -> str:
-        """Raises ConfigError if a variable or file is missing."""
+        """Returns the value, and has `redact` hide it. Raises ConfigError if a variable or file is missing."""
         if not REFERENCE.search(self.template):
             return conceal(self.template)
         return REFERENCE.sub(lambda reference: conceal(self._look_up(reference)), self.template)
@@ -164,7 +164,7 @@ class Url(Secret):
 
     @property
     def scheme(self) -> str:
-        """Resolves nothing unless the scheme itself is a reference."""
+        """The scheme in lower case. No secret is read for it, unless the scheme itself is a reference."""
         written = re.match(r"\s*([\w+.-]+)://", self.template)
         return written[1].lower() if written else self.address().scheme
 

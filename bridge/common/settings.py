@@ -90,7 +90,7 @@ def message_hole(text: str) -> str | None:
 
 
 def refuse_holes(text: str) -> None:
-    """For names and addresses, which are the same for every message."""
+    """Raises ValueError if a name or an address has a {placeholder}, since those are the same for every message."""
     if hole := _ANY_HOLE.search(secrets.mask(text)):
         raise ValueError(
             f"{hole[0]:.60} is not filled in here: this key cannot vary with the message, {{item}} needs for_each in "
@@ -123,7 +123,7 @@ def _amount(text: str, units: dict[str, Any]) -> float | None:
 
 
 def parse_duration(value: Any) -> float:
-    """Seconds. A bare number is refused, since half of the field reads it as milliseconds."""
+    """Returns seconds. A bare number is refused, since many other tools would read it as milliseconds."""
     seconds = 0.0 if str(value) in ("0", "0.0") else _amount(str(value), _SECONDS)
     if seconds is None:
         raise ValueError(f'{value!r} is not a duration; write it with a unit: "500ms", "30s", "5m", "1h30m" or "2d"')

@@ -11,7 +11,7 @@ _WORD_START = r"(?:(?<![A-Za-z])|(?<=\\[a-z])|(?<=%[0-9A-Fa-f]{2})|(?<=\\u[0-9A-
 
 
 def pattern_of(secret: str) -> re.Pattern[str]:
-    """Matches it as it is, escaped as in JSON, Python, a URL or HTML, and in base64 as in a Basic header."""
+    """Returns a pattern for the secret: as it is, escaped as in JSON, Python, a URL or HTML, or in base64."""
     spelt = "".join(_run(run) for run in _RUNS.findall(secret))
     if secret.isalpha() and len(secret) < 8:
         # Hiding the password "test" inside "latest" would garble the text, and give the password away too.

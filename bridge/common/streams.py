@@ -1,4 +1,8 @@
-"""Standard output and error for logs and for what tasks print, written so that their reader can never stop a rule."""
+"""Standard output and error for logs and for what tasks print, written so that their reader can never stop a rule.
+
+`logging` has a QueueHandler for this, but it carries only records. These streams also carry the bytes that child
+processes print, in order with the log, and limit what they keep by its size.
+"""
 
 import atexit
 import os
@@ -19,7 +23,7 @@ LINE_WITHIN = 0.05  # seconds that a thread waits for its own log line, so that 
 
 
 class OutputStream:
-    """Only its own thread writes to the descriptor, and so only that thread can block or meet an error."""
+    """A buffer in front of a descriptor. One thread writes it out, so only that thread can block or meet an error."""
 
     def __init__(self, name: str, descriptor: int) -> None:
         self._name, self._descriptor = name, descriptor
@@ -29,13 +33,13 @@ class OutputStream:
         self._waiting: deque[bytes] = deque()  # the first is being written
         self._size = 0
         self._moved_at = 0.0
-        self._dropped = 0  # lines, since the log last said so
+        self._dropped = 0  # lines that were dropped since the last warning about that
         self._writer: threading.Thread | None = None
         self._relaying = threading.Lock()
         self._pipe: tuple[int, int] | None = None
 
     def write(self, text: str) -> None:
-        """For the process's own lines. Never raises, and waits for a moment at most."""
+        """Writes a line of this process, such as a log line. It never raises, and waits LINE_WITHIN at most."""
         current = getattr(sys, self._name)
         if current is not getattr(sys, f"__{self._name}__"):  # a progress bar has taken its place for a while
             with suppress(OSError, ValueError):
@@ -67,7 +71,7 @@ class OutputStream:
         self._wait(STUCK_AFTER)
 
     def _is_log(self) -> bool:
-        """Standard output may be data, which must pass unchanged, unless it goes where the log goes."""
+        """Whether this stream goes where the log goes. Only then is it redacted, since stdout may otherwise be data."""
         try:
             return os.path.sameopenfile(self._descriptor, 2)
         except OSError:
@@ -133,6 +137,6 @@ STDOUT, STDERR = OutputStream("stdout", 1), OutputStream("stderr", 2)
 
 @atexit.register
 def catch_up() -> None:
-    """Sees both streams written, as far as their readers allow."""
+    """Waits until both streams are written, unless their readers are stuck."""
     STDOUT.catch_up()
     STDERR.catch_up()

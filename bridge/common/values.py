@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-MAX_DEPTH = 100  # of what is read from a store or a broker; `post` has a lower limit
+MAX_DEPTH = 100  # levels of nesting in what is read from a store or a broker; `post` has a lower limit
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
@@ -88,7 +88,7 @@ def _is_tag(table: dict[str, Any]) -> bool:
 
 
 def encode(value: Any, encoder: Callable[[Any], bytes] = _encode) -> bytes:
-    """As tagged JSON."""
+    """Returns the value as JSON, with a tag on each part whose type JSON lacks."""
     if type(value) is dict and (len(value) != 1 or not _is_tag(value)):
         for name, item in value.items():
             if type(name) is not str or type(item) not in _SIMPLE:

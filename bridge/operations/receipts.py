@@ -20,7 +20,9 @@ def place_of(queue: Queue) -> str:
 
 
 class Receipts:
-    """A receipt is written only after the broker's confirmation: a crash in between can repeat, but never lose.
+    """Remembers in the store which idempotency keys have been posted to one queue.
+
+    A receipt is written after the broker's confirmation, so a crash in between can repeat a message but not lose it.
 
     It holds for one `place`, so a key is new again once the config sends that name's messages somewhere else.
     """
@@ -32,7 +34,7 @@ class Receipts:
         self._place = place
 
     def once(self, deliveries: Sequence[Delivery], send: Callable[[Sequence[Delivery]], Failures]) -> Failures:
-        """Sends those that have no key or a new one."""
+        """Sends the deliveries that have no key or a new one. A known key with other content fails as a Conflict."""
         keys = {d: enqueue.receipt_key(f"{self._scope} at {self._place}", d.key) for d in deliveries if d.content}
         if not keys:
             return send(deliveries)
@@ -48,7 +50,7 @@ class Receipts:
         failures = send([d for d in deliveries if d not in keys or first.get(keys[d]) is d])
         sent = {key: d.content for key, d in first.items() if d.content and d not in failures}
         if sent:
-            with suppress(BridgeError), self._databases.store.transaction() as connection:  # they are durable anyway
+            with suppress(BridgeError), self._databases.store.transaction() as connection:  # the broker has them anyway
                 enqueue.first_times(connection, list(sent), self._keep, sent)
         known |= sent
         for delivery, key in keys.items():

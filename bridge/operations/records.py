@@ -8,7 +8,7 @@ from bridge.store.progress import MINUTE
 
 
 def alerts(context: Context, limit: int) -> list[dict[str, Any]]:
-    """The open ones, then the cleared ones, newest first."""
+    """Returns the open alerts and then the cleared ones, each newest first."""
     return [
         {
             **{"alert": row.kind, "subject": row.subject, "text": row.text, "count": row.total},
@@ -37,10 +37,10 @@ def last_hour(context: Context) -> dict[str, list[tuple[int, int]]]:
 
 
 def counters(context: Context) -> dict[str, dict[str, int]]:
-    """By rule or topic, and then by name."""
+    """Returns the totals, by rule or topic and then by the counter's name."""
     return overview.totals(context.store)
 
 
 def clock(context: Context) -> int:
-    """The store's, in milliseconds."""
+    """Returns the time on the store's clock, in milliseconds since 1970."""
     return overview.clock(context.store)

@@ -1,4 +1,4 @@
-"""Looks at messages without consuming them, and mends retries and dead letters."""
+"""Looks at messages without consuming them, and acts on retries and dead letters."""
 
 import re
 import time
@@ -32,7 +32,7 @@ ROW_KEYS = ("row", "queue", "state", "size", "created_at", "due_at", "in_work", 
 
 
 class NotFound(BridgeError):
-    """Nothing has that id, or no longer: someone else may have been first."""
+    """No message has that id. Another operator may just have replayed or deleted it."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Stored:
 
 def _stored(row: Any) -> Stored:
     message = rows.decode(row)[0]
-    # In the order of `browse.read`; taking them by name would cost more than all the rest.
+    # The columns are unpacked in the order of `browse.read`. Reading them by name would double the cost of a row.
     *_, id, queue, state, claim, created_at, due_at, attempts, rule, error, failed_at, detail, history, size = row
     attempts = attempts if type(attempts) is int else 0  # SQLite lets a producer put any type in any column
     message.attempt = attempts + (state != "dead")
@@ -74,7 +74,7 @@ def _stored(row: Any) -> Stored:
 
 
 def _tries(history: str | None) -> list[dict[str, Any]]:
-    """With text where the commands and the console expect it, whatever the column holds."""
+    """Reads a row's history of tries. Values that get displayed are made text, whatever the column holds."""
     return [{**each, **{key: str(each[key]) for key in ("at", "kind", "error")}} for each in read_history(history)]
 
 
@@ -84,7 +84,10 @@ def find(database: Database, selection: Selection, body_bytes: int | None = None
 
 
 def page(database: Database, selection: Selection, size: int, body_bytes: int) -> tuple[list[Stored], int | None]:
-    """One page in bounded time, so a search may give a short one. With it, the `after` of the next, if there is one."""
+    """Returns one page of rows, and the `after` of the next page if there is one.
+
+    Only so many rows are looked at in one call, so a search may give a short page that is not the last.
+    """
     try:
         ids, after = browse.page(database, selection, size)
     except NoStore:
@@ -108,7 +111,7 @@ def still_there(database: Database, selection: Selection) -> Selection:
 
 
 def location_of(context: Context, name: str) -> tuple[Database, list[str]] | None:
-    """Where a queue's rows are, unless it is on a broker."""
+    """Returns the database with a queue's rows, and the queue's names there. None if the queue is on a broker."""
     if isinstance(context.config.queues.get(name), DatabaseQueue):
         context.identified()  # its URL may name the store in other words
     queue = context.config.queues.get(name)
@@ -153,7 +156,7 @@ def select(
     since: str | datetime | None = None,
     **more: Any,
 ) -> Selection:
-    """`since` is a time, or a duration back from now. `more` are fields of Selection."""
+    """Builds a Selection from a user's terms. `since` is a time or a duration ago; `more` are further fields."""
     ids, rules, queues = ([names] if isinstance(names, str) else list(names) for names in (ids, rules, queues))
     return Selection(state, context.stored_names(queues, rules), ids, since=millis_of(since) if since else None, **more)
 
@@ -232,7 +235,7 @@ def replay(
 
 
 def edited(message: Message, body: bytes | str | None, parameters: dict[str, Any]) -> Message:
-    """With a new body, if one is given, of the kind (text or bytes) that the old one had, if it can be.
+    """Returns the message with these parameters, and this body if there is one. A text stays a text if it can.
 
     Text is stored as plain UTF-8. Bytes stay as declared, unless they are UTF-8 text in place of a compressed body.
     """
@@ -251,7 +254,7 @@ def edited(message: Message, body: bytes | str | None, parameters: dict[str, Any
 
 
 def _with_row_ids(database: Database, selection: Selection) -> Selection:
-    """The selection with each id turned into its one row. Ids can repeat, and a guess could delete an order."""
+    """Replaces each id by that of its row. An id that several messages share is refused, never guessed at."""
     found = []
     for wanted in selection.ids:
         matches = next(browse.pieces(database, replace(selection, ids=[wanted], limit=None), 10), [])

@@ -47,7 +47,10 @@ def _instance_state(instance: Any, now: int) -> tuple[str, str | None]:
 
 
 def _instances(store: Database, now: int) -> list[Any]:
-    """Newest first, with `state` and `reason`. Those `listed` have names that tell them apart."""
+    """Returns the instances, newest first, each with a `state` and a `reason`.
+
+    `listed` marks those that status shows. If two of them share a name, each gets the start of its id added.
+    """
     found = [SimpleNamespace(**row._mapping) for row in overview.instances_seen(store)]
     last_start = {i.name: i.started_at for i in sorted(found, key=lambda i: i.started_at)}
     for instance in found:
@@ -77,7 +80,7 @@ def _workers_of(store: Database, seen: list[Any]) -> dict[str, list[tuple[Any, A
 
 @dataclass
 class _Facts:
-    """What the store knows; nothing, if there is none yet."""
+    """All that status reads from the store. The defaults stand for a store that does not exist yet."""
 
     now: int = 0
     instances: list[Any] = field(default_factory=list)
@@ -119,7 +122,10 @@ def _gather(store: Database, config: Config) -> _Facts:
 
 
 def status(context: Context, patterns: Sequence[str] = (), *, ask_brokers: bool = True) -> list[Row]:
-    """With `ask_brokers`, a backlog that no running instance reports is asked of the queue's server."""
+    """Returns a row for each rule, instance, queue, topic and alert, or for the rules that match `patterns`.
+
+    With `ask_brokers`, a backlog that no running instance reports is asked of the queue's server.
+    """
     config = context.identified()
     facts = _gather(context.store, config)
     rules = config.select(patterns)
@@ -168,7 +174,7 @@ def _ask(context: Context, queues: dict[str, Queue]) -> dict[str, int]:
 
 
 def backlog_of(context: Context, queue: Queue) -> int | None:
-    """Connects to the queue's server, and changes nothing there."""
+    """Asks the queue's server how many messages wait. It changes nothing there."""
     return queue.probe(context.for_looking_at(queue))
 
 

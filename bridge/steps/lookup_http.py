@@ -60,7 +60,7 @@ class HttpLookup(LookupPool):
 
 
 def _holds_something(response: HttpResponse) -> bool:
-    """For a lookup that only waits for the record, which may then have any format and size."""
+    """Whether the answer has a record at all. A lookup without `into` accepts any format and size."""
     try:
         return response.encoding().start(bytes(response.body), 1024).strip() not in ("", "null")
     except UnreadableBody:

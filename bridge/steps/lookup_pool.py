@@ -20,7 +20,7 @@ class LookupPool(BlockingDestination):
 
     @abstractmethod
     def fetch(self, message: Message, scope: Scope) -> Any:
-        """The record as a JSON value. Raises DeliveryError."""
+        """Fetches the message's record, as a JSON value. Raises DeliveryError."""
 
     def too_large(self) -> Reject:
         return Reject(f"the record from {self.step.lookup} is over max_size, {self.step.max_size:,} bytes")
@@ -36,7 +36,7 @@ class LookupPool(BlockingDestination):
         in_body = self._part == "body" and self._place
         if in_body and message.body is None:
             return message  # a tombstone has no place for a record, and its delete must still arrive
-        # Read first: a body that can never take the record should not wait days for it.
+        # The body is parsed before the fetch, so that one which can never take the record does not wait days for it.
         scope = {"body": json_body(message)} if in_body else {}
         if in_body and not isinstance(scope["body"], dict):
             raise Reject(f"the body is not a JSON object, so it has no {self.step.into}")

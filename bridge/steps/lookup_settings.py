@@ -19,8 +19,8 @@ _WRITES = re.compile(r"\s*(insert|update|delete|merge|replace|create|alter|drop|
 
 
 def _url(value: Any, info: ValidationInfo) -> secrets.Secret:
-    """`query` tells which kind it is, since the whole URL may be a secret that cannot be read yet."""
-    if "query" not in info.data:  # it has a fault of its own, which is the one to report
+    """Reads the URL as a database's if there is a `query`. Its scheme may be in a secret that is not yet readable."""
+    if "query" not in info.data:  # `query` has a fault of its own, which is the one to report
         return secrets.Url(str(value))
     has_query, is_sql = bool(info.data.get("query")), str(value).partition("://")[0] in SQL_SCHEMES
     if is_sql and not has_query:

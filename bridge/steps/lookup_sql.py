@@ -19,7 +19,7 @@ from bridge.tasks.base import one_line
 from bridge.transports import SQL_SCHEMES
 
 MAX_CONNECTIONS = 16
-# These end with the transaction, so a pooler such as PgBouncer can hand the connection to another client as it was.
+# These settings end with the transaction, so a pooler such as PgBouncer can pass the connection on unchanged.
 _FOR_THIS_QUERY = (
     "SELECT set_config('statement_timeout', '{}', true), set_config('extra_float_digits', '3', true),"
     " set_config('intervalstyle', 'iso_8601', true)"

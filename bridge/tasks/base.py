@@ -13,15 +13,15 @@ from bridge.common.settings import Duration, Settings, as_written, folder_of, ke
 from bridge.contracts import Destination
 
 MAX_REASON = 500
-# What can only be meant as a template's hole. A bare {id} is also a jq program, and a JSON path in PostgreSQL.
+# Finds {body.id} and the like in keys that are no templates. A bare {id} passes: it is also valid jq, and SQL.
 HOLE = re.compile(r"(?<!\$)\{\s*(?:body|parameters)\.[\w.\"-]+\s*\}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Action(Settings):
-    """Knows where the config has it, for errors and for relative paths."""
+    """The base of tasks and steps. It knows its config key, for errors, and the config's folder, for paths."""
 
-    runs_code: ClassVar[bool] = False  # the user's own, which may crash or hang
+    runs_code: ClassVar[bool] = False  # it runs the user's own code, which may crash or hang
 
     _key: str = PrivateAttr("")
     _folder: Path = PrivateAttr(Path())
@@ -39,7 +39,7 @@ class Action(Settings):
         return self._folder
 
     def faults(self) -> list[str]:
-        """What `check` can find without a connection. Each starts with its config key."""
+        """Returns the faults that `check` can find without a connection. Each starts with its config key."""
         return []
 
 
@@ -51,14 +51,14 @@ class Task(Action):
         return self._reads_dead_letters
 
     def for_dead_letters(self) -> Self:
-        """This task as that of a rule that reads dead letters, whose purpose it is to pass their failures on."""
+        """Returns a copy for a rule that reads dead letters. Only such a task sends a message's failure along."""
         task = self.model_copy()
         task._reads_dead_letters = True
         return task
 
     @abstractmethod
     def destination(self, consumers: int) -> Destination:
-        """Does no I/O."""
+        """Builds the destination that runs this task. It does no I/O, which is left to `open`."""
 
 
 @dataclass(frozen=True)

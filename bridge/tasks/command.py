@@ -26,9 +26,9 @@ from bridge.tasks.base import HOLE, NamedValues, Task, Timeout, one_line, presen
 from bridge.tasks.process_group import ProcessGroup, describe_exit, environment
 from bridge.transports.kit.blocking import BlockingDestination
 
-MAX_VALUE = 8 * 1024  # bytes in one variable, and in all parameters: well inside what any system lets a program have
-MAX_VALUES = 64 * 1024
-TAIL = 8 * 1024
+MAX_VALUE = 8 * 1024  # bytes in one variable; any system allows a program far more
+MAX_VALUES = 64 * 1024  # bytes in all of a message's variables
+TAIL = 8 * 1024  # how much of the end of standard error is kept with a failure
 
 # A shell exits with 126 or 127 when a program cannot be run or is missing, which is no message's fault.
 _STATUSES: dict[int, type[DeliveryError]] = {os.EX_DATAERR: Reject} | dict.fromkeys(
@@ -214,7 +214,7 @@ class CommandDestination(BlockingDestination):
 
 
 def _follow(process: "subprocess.Popen[bytes]", errors: IO[bytes], deadline: float) -> tuple[int | None, bytes]:
-    """The exit status, or None at the deadline, and the end of standard error."""
+    """Waits for the process. Returns its exit status, or None at the deadline, and the end of its standard error."""
     tail = b""
     poll = select.poll()
     poll.register(errors, select.POLLIN)

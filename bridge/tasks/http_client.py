@@ -29,10 +29,11 @@ _NOT_UNDERSTOOD = {400, 408, 414, 501, 505}
 
 
 class HttpClient:
-    """For one opening of a destination. Each consumer's thread makes its own requests.
+    """Makes requests for all the consumers of a destination, from its `open` to its `close`.
 
     HTTP/1.1 ties an answer to its request only by their order on the connection. So a connection is kept only after
-    an exchange that left no doubt, and is used again only if it has been silent since.
+    an exchange that left no doubt, and is used again only if it has been silent since. docs/tasks.md has the rules,
+    and says which of them each client library breaks.
     """
 
     def __init__(self, service: HttpService, url: HttpUrl) -> None:
@@ -75,7 +76,11 @@ class HttpClient:
         *,
         record_limit: int | None = None,
     ) -> HttpResponse:
-        """Raises DeliveryError if no answer comes. With `record_limit`, waits for a body of up to that many bytes."""
+        """Sends one request and returns its answer, whatever the status. Raises DeliveryError if none comes.
+
+        A lookup passes `record_limit` because it needs the body, of up to that many bytes. Without it, the body is only
+        read as an excerpt for an error.
+        """
         head = self._head(method, message, headers, body, scope)
         deadline = time.monotonic() + self._timeout
         connection = self._kept() or self._connect()
@@ -103,6 +108,7 @@ class HttpClient:
         return "\r\n".join([*lines, "\r\n"]).encode()
 
     def _kept(self) -> HttpConnection | None:
+        """Takes an idle connection that can be trusted, if there is one. Closes those that cannot."""
         while True:
             with self._lock:
                 if not self._idle:
@@ -157,7 +163,7 @@ class HttpClient:
         return f"{self._name} answered {response.status} {responses.get(response.status, '')}".rstrip()
 
     def error_for(self, response: HttpResponse) -> DeliveryError:
-        """For a status other than 2xx."""
+        """Returns the error for an answer whose status is not 2xx."""
         status = response.status
         kind, reason = self._service.error_class(status), self._answered(response)
         if status in SEE_ELSEWHERE and isinstance(self._service, HttpTaskSettings) and self._service.method != "GET":

@@ -29,10 +29,10 @@ class HttpConnection:
         self._poll = select.poll()
         self._closing = threading.Lock()
         self.is_used = False
-        self.sent_all = False  # of the last request
+        self.sent_all = False  # whether the whole of the last request was sent
 
     def unasked(self) -> bytes | None:
-        """For an idle connection: None if it is silent, empty if it has closed, and otherwise what the server sent."""
+        """Returns what the server has sent to an idle connection: None for nothing, and b"" if it has closed."""
         try:
             return self._socket.recv(_PIECE)
         except _WOULD_BLOCK:
@@ -83,7 +83,7 @@ class HttpConnection:
     def interrupt(self) -> None:
         """Makes a running `exchange` end at once."""
         with self._closing, suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # below TLS, which another thread may be inside
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # not the TLS layer, which is in use
 
     def close(self) -> None:
         with self._closing:

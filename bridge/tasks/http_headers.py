@@ -78,7 +78,10 @@ def _split_encoding(content_encoding: str | None) -> tuple[str, str | None]:
 
 
 def to_headers(message: Message) -> dict[str, str]:
-    """Printable ASCII throughout. What a plain header would not give back exactly is in one of the two JSON headers."""
+    """Returns the message's fields and parameters as headers in printable ASCII.
+
+    A value that a plain header would not give back exactly goes into one of the two JSON headers.
+    """
     headers = content_headers(message)
     meta: dict[str, Any] = {"is_text": message.is_text, "hops": message.hops}
     for name, header in FIELDS.items():
@@ -135,7 +138,7 @@ def _take_table(found: dict[str, tuple[str, str]], header: str) -> dict[str, Any
 
 
 def _ours(headers: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
-    """By lower-case name: the name as given, and the value."""
+    """Picks the headers that describe a message. Maps each lower-case name to the name as given and the value."""
     found = {}
     for name, text in headers:
         lower = name.lower()

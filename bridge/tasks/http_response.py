@@ -15,11 +15,11 @@ EXCERPT = 2000
 
 
 class HttpResponse:
-    """Is fed what the server sends after a request, until `ended`. Interim answers, such as 103, are passed over."""
+    """`feed` takes what the server sends after a request, until `ended`. Interim answers, such as 103, are skipped."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.status = 0  # until the head of the final answer has arrived
+        self.status = 0  # it stays 0 until the head of the final answer has arrived
         self.headers: dict[str, str] = {}  # by lower-case name
         self.body = bytearray()  # reading stops once it is longer than the limit
         self.ended = False

@@ -84,12 +84,12 @@ class HttpService(Action):
         return {"retry_on": self.retry_on, "reject_on": self.reject_on}
 
     def listed_in(self, status: int) -> str | None:
-        """The key that names this status, or else its class."""
+        """Returns the config key that lists this status, or else the one that lists its class, such as 4xx."""
         lists = self.status_lists()
         return next((key for name in (str(status), f"{status // 100}xx") for key in lists if name in lists[key]), None)
 
     def error_class(self, status: int) -> type[DeliveryError]:
-        """What a status other than 2xx means."""
+        """Returns the class of error that a status other than 2xx stands for."""
         if key := self.listed_in(status):
             return Retry if key == "retry_on" else Reject
         if status in _OUTAGES:

@@ -42,7 +42,7 @@ class ResolvedUrl:
         return host if self.port == (443 if self.secure else 80) else f"{host}:{self.port}"
 
     def path(self, message: Message, scope: Scope) -> str:
-        """Raises Reject."""
+        """Returns the path and query for this message. Raises Reject for a value that cannot stand there."""
         template = self.template
         path = template.texts[0]
         for hole, value, after in zip(template.holes, template.fill(message, scope), template.texts[1:], strict=True):
@@ -59,7 +59,7 @@ class ResolvedUrl:
 @dataclass(frozen=True)
 class HttpUrl(secrets.Secret):
     def _split(self) -> tuple[str, str]:
-        """As written: up to the end of the host, and the rest."""
+        """Splits the URL, with its references unfilled, where the host and port end."""
         server = re.match(r"(?:[^/?]*://)?[^/?]*", secrets.mask(self.template))
         assert server
         return self.template[: server.end()], self.template[server.end() :]
@@ -86,7 +86,7 @@ class HttpUrl(secrets.Secret):
         return str(self)
 
     def resolve(self) -> ResolvedUrl:
-        """Raises ConfigError."""
+        """Fills in the secrets. Raises ConfigError if one is missing, or if the result is no valid URL."""
         server, rest = self._split()
         template, in_query = with_references(rest), False
         url = secrets.Url(server, self.folder, self.key).reveal()
@@ -132,5 +132,5 @@ class HttpUrl(secrets.Secret):
         return ResolvedUrl(secure, host, port or (443 if secure else 80), login, template)
 
     def __str__(self) -> str:
-        """The server as written. A path or a query may hold a token."""
+        """Shows only the server, as it was written, because a path or a query may hold a token."""
         return re.sub(r"://.*@", "://", self._split()[0], flags=re.S)

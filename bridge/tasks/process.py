@@ -19,17 +19,20 @@ from bridge.tasks import child
 from bridge.tasks.base import one_line
 from bridge.tasks.process_group import ProcessGroup, describe_exit, environment
 
-LOAD_WITHIN = 25.0  # seconds for the imports, inside the 30 that `open` has
+LOAD_WITHIN = 25.0  # seconds for importing the user's module; `open` may take 30 in all
 
 
 class PythonProcess:
-    """One consumer's thread drives it. `hang_up` and `close` may come from another."""
+    """A child process that runs the user's function.
+
+    One consumer's thread makes all the calls, except that any thread may call `hang_up` and `close`.
+    """
 
     def __init__(self, target: str, folder: Path, key: str, *, is_step: bool) -> None:
-        """Starts it without waiting. Raises Down."""
+        """Starts the process, and does not wait for its imports. Raises Down."""
         self.loaded = False
         self.ended = False
-        self.in_use = threading.RLock()  # keeps `close` off descriptors that are being read
+        self.in_use = threading.RLock()  # held during a batch, so that `close` waits to close the descriptors
         self._label = f"{key}: cannot load {target}"
         self._received = bytearray()
         self._group = ProcessGroup()
@@ -59,7 +62,7 @@ class PythonProcess:
             far_end.close()
 
     def await_loading(self) -> None:
-        """Raises Down."""
+        """Waits until the process has imported the function. Raises Down if it cannot."""
         deadline = time.monotonic() + LOAD_WITHIN
         while not (answers := self.receive(deadline)):
             if self.ended:
@@ -83,7 +86,7 @@ class PythonProcess:
         return len(self._tokens_out.read(count) or b"")
 
     def receive(self, deadline: float) -> list[Any]:
-        """All the answers there are, after a short wait for the first."""
+        """Returns the answers that have arrived, after waiting up to a quarter of a second for the first."""
         wait = min(max(0.0, deadline - time.monotonic()), 0.25)
         while self._poll.poll(wait * 1000):
             try:
@@ -108,14 +111,14 @@ class PythonProcess:
         return self._child.poll() is None
 
     def ending(self) -> str:
-        """How it ended; sees to it that it has."""
+        """Describes how the process ended. If it still runs after a second, it is killed."""
         self.wait(time.monotonic() + 1)
         status = self._child.poll()
         self._group.kill()
         return "stopped answering" if status is None else describe_exit(status)
 
     def hang_up(self) -> None:
-        """An idle process then leaves in good order, flushing its files."""
+        """Closes the channel and withdraws all tokens. An idle process then flushes its files and exits."""
         with suppress(OSError, ValueError):
             self._channel.shutdown(socket.SHUT_RDWR)
             self._tokens_out.read(4096)

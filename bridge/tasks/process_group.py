@@ -11,14 +11,15 @@ from typing import Any
 
 from bridge.common import secrets
 
-# Only the daemon holds the other end of its input, so `read` returns when the daemon dies, in whatever way.
+# The guard is a shell that leads the process group and kills it when the daemon dies, even by kill -9. Only the
+# daemon holds the other end of the guard's input, so `read` returns at that moment.
 _GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0", "queue-bridge-guard"]
 _SYSTEMD = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "LISTEN_FDS", "LISTEN_PID")
 _HOLDS_A_SECRET = re.compile(r"(PASSWORD|PASSWD|SECRET|TOKEN|APIKEY|_KEY|_PASS|_PWD?)$", re.I)
 
 
 def environment() -> dict[str, str]:
-    """The daemon's, without the means to speak to systemd in its name.
+    """Returns the environment for a child: the daemon's, less the variables with which it speaks to systemd.
 
     A task may read a secret from it that the config never names, and quote it in an error, so those are concealed.
     """
@@ -40,7 +41,7 @@ def describe_exit(status: int) -> str:
 class ProcessGroup:
     """A process group for one child at a time, and all that it starts.
 
-    Being apart from the daemon's, it misses a Ctrl-C, so work in flight can finish. Any thread may `close` it.
+    A Ctrl-C reaches only the daemon's own group, so work in flight can finish. Any thread may call `close`.
     """
 
     def __init__(self) -> None:
@@ -50,7 +51,7 @@ class ProcessGroup:
         self._closed = False
 
     def spawn(self, arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-        """Raises OSError."""
+        """Starts a child in the group, with Popen's options. Raises OSError."""
         with self._lock:
             if self._closed:
                 raise OSError("the rule has stopped")

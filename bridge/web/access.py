@@ -35,7 +35,7 @@ class Caller:
         return hmac.compare_digest(self.sign(purpose, text).encode(), signature.encode(errors="replace"))
 
     def new_session(self) -> str:
-        """Any server with this token accepts it, until it runs out or the secret changes."""
+        """Returns a signed session. Any server with this token accepts it, until it expires or the secret changes."""
         terms = f"{int(time.time()) + SESSION_LASTS}.{secrets.token_hex(12)}"
         return f"{terms}.{self.sign('session', terms)}"
 
@@ -59,7 +59,7 @@ class Access:
         return matching[0]
 
     def by_header(self, authorization: str | None, *, basic: bool = False) -> Caller:
-        """With `basic`, the secret may be a password too, for senders that know nothing else."""
+        """Finds the caller of a bearer token. With `basic`, the secret may also be the password of a Basic login."""
         scheme, _, secret = (authorization or "").partition(" ")
         if basic and scheme.lower() == "basic":
             try:

@@ -34,7 +34,7 @@ class Json(JSONResponse):
 
 
 class SelectionParams(msgspec.Struct, forbid_unknown_fields=True):
-    """A misspelt term would widen a deletion, so none is passed over."""
+    """The terms that choose rows. An unknown one is refused, since ignoring a misspelt term would widen a deletion."""
 
     ids: list[str] = []
     rules: list[str] = []
@@ -96,7 +96,7 @@ class ApiCall:
         return str(self.request.path_params["name"])
 
     def params(self, kind: type[T]) -> T:
-        """From the query of a GET, or the JSON body of a POST."""
+        """Reads the parameters from the query of a GET, or from the JSON body of a POST."""
         query = self.request.query_params
         try:
             if self.request.method == "POST":

@@ -90,7 +90,7 @@ class App:
                 await self._intake.handle(self.service, path[8:-9], scope, receive, send)
             else:
                 await self._rest({**scope, "service": self.service}, receive, send_guarded)
-        except HttpError as refusal:  # the intake's, which no longer counts it among its requests
+        except HttpError as refusal:  # from the intake; sent here so that a delayed 401 takes none of its room
             await _as_text(refusal)(scope, receive, send_guarded)
         except Exception:
             log.exception("internal error", path=path)

@@ -30,9 +30,9 @@ class Cache:
     def get(
         self, key: Hashable, compute: Callable[[], T], *, fresh: float, timeout: float, stale: float = 10
     ) -> T | None:
-        """None if there is no answer within `timeout` seconds; the work goes on. Raises what `compute` raised.
+        """Returns the result of `compute`, or raises its error. After `timeout` it returns None, and the work goes on.
 
-        For `stale` seconds after it was fresh, an answer will still do while the next is on its way.
+        A result is reused for `fresh` seconds. For `stale` more, it is still given while the next is being computed.
         """
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())

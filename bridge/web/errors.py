@@ -1,4 +1,4 @@
-"""Faults as HTTP answers."""
+"""The error that refuses a request, and the HTTP status for each of the bridge's errors."""
 
 from starlette.exceptions import HTTPException
 

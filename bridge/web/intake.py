@@ -24,7 +24,7 @@ _ACCEPTED = {"type": "http.response.start", "status": 204}, {"type": "http.respo
 
 
 class PostBatcher:
-    """One queue's requests. Those that arrive during a commit share the next."""
+    """Posts the messages of one queue's requests. Those that arrive during a commit share the next commit."""
 
     def __init__(self, service: Service, name: str) -> None:
         self.service = service
@@ -58,7 +58,7 @@ class PostBatcher:
         await asyncio.wait([posted], timeout=timeout)
         if posted.done():
             failures = posted.result()
-        else:  # no more is taken until it ends, so that nothing piles up behind it
+        else:  # refuse new requests until this post ends, so that nothing piles up behind it
             batch, self._waiting, self._stuck = batch | self._waiting, {}, True
             failures = dict.fromkeys(batch, Down(f"not confirmed within {timeout:g} s"))
         for delivery, answer in batch.items():
@@ -76,7 +76,7 @@ class PostBatcher:
             return dict.fromkeys(deliveries, Down(str(error)))
 
     def outage(self, cause: DeliveryError) -> HttpError:
-        """The cause names servers, which is for the log and not for a sender."""
+        """Logs the cause and returns a 503 without it, because it names servers that a sender should not learn of."""
         if time.monotonic() > self._logged_at + 10:
             self._logged_at = time.monotonic()
             log.warning("intake refused", queue=self.name, reason=str(cause))
@@ -92,7 +92,7 @@ class HttpIntake:
         self._decoding = asyncio.Semaphore(MAX_DECODING)
 
     async def handle(self, service: Service, name: str, scope: Scope, receive: Receive, send: Send) -> None:
-        """Raises HttpError, for the caller to send."""
+        """Posts the request's message and answers 204. Otherwise it raises HttpError, which the caller sends."""
         self._requests += 1
         try:
             await self._take(service, name, scope, receive)
@@ -124,7 +124,7 @@ class HttpIntake:
         if key is not None:
             if not 0 < len(key) <= MAX_KEY:
                 raise HttpError(400, f"Idempotency-Key must have 1 to {MAX_KEY} characters")
-            key = f"{caller.name!r} {key}"  # so that two senders' order numbers cannot meet
+            key = f"{caller.name!r} {key}"  # so that the keys of two senders cannot collide
         if self._requests > MOST_REQUESTS:
             raise HttpError(503, "too many requests at once")
         declared, server = headers.get("content-length"), config.server

@@ -1,4 +1,4 @@
-"""/metrics. Apart from the intake's own, the figures come from the store, so every server gives the same."""
+"""The /metrics endpoint. All figures but the intake's come from the store, so every server gives the same."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

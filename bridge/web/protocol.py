@@ -9,7 +9,10 @@ MAX_HEAD = 256 * 2**10
 
 
 class StrictHttpProtocol(HttpToolsProtocol):
-    """uvicorn stops its idle timer at any byte. Here only a whole head does, so it also ends a refused upload."""
+    """Only a whole head stops the idle timer, where uvicorn's stops at any byte.
+
+    So the timer also ends a connection whose head never finishes, or which goes on sending a refused upload.
+    """
 
     _unparsed = 0
 
@@ -63,7 +66,7 @@ class StrictHttpProtocol(HttpToolsProtocol):
         self.headers = []  # the trailers of a chunked body go here, and must not pass for the request's headers
 
     def on_message_complete(self) -> None:
-        """Most requests are whole before the application starts on them, and then cannot stall."""
+        """Marks the request as whole. The intake then needs no timer for its body, which is the usual case."""
         if not self.parser.should_upgrade():
             self.scope["is_whole"] = True  # type: ignore[typeddict-unknown-key]
             super().on_message_complete()

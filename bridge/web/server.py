@@ -23,7 +23,7 @@ from bridge.web.service import Service
 
 STOP_WITHIN = 3  # seconds for the requests under way
 SHORT_SECRET = 16
-RETIRE_AFTER = 600.0  # by when the uploads that began under the config before have ended
+RETIRE_AFTER = 600.0  # seconds after a reload by which the uploads that began before it have ended
 
 
 def _bind(address: str, key: str) -> socket.socket:
@@ -35,13 +35,13 @@ def _bind(address: str, key: str) -> socket.socket:
         raise ConfigError(f"{key}: {error}") from None
     except OSError as error:
         cause = (error.strerror or "").partition(" (while")[0]
-        # A port may come free, so that is a failure which a restart can mend.
+        # A port may come free, so that is no config error, and systemd may try again.
         kind = BridgeError if error.errno == errno.EADDRINUSE else ConfigError
         raise kind(f"{key}: cannot listen on {address}: {cause}") from None
 
 
 class WebServer:
-    """Serves while the context lasts. `listen` takes the place of the config's address."""
+    """Serves HTTP for the length of a `with` block. `listen` takes the place of the config's address."""
 
     def __init__(self, config: Config, listen: str | None = None, writing: Databases | None = None) -> None:
         self._databases = Databases(config.store, create=False), writing or Databases(config.store)
@@ -105,7 +105,7 @@ class WebServer:
         self._turned_at = time.monotonic()
 
     def reload(self, config: Config) -> None:
-        """Raises ConfigError, and then nothing has changed."""
+        """Serves new requests under this config. If it raises ConfigError, nothing has changed."""
         old, server = self._app.service, config.server
         service = Service(config, *self._databases)
         fixed = {

@@ -33,7 +33,10 @@ class Snapshot:
 
 
 class Service:
-    """Raises ConfigError. The databases outlast it; under `run --serve`, `writing` are the daemon's."""
+    """The tokens, posters and caches of one config. Building it raises ConfigError if a secret is missing.
+
+    The databases are passed in because they outlast a reload. Under `run --serve`, `writing` are the daemon's.
+    """
 
     def __init__(self, config: Config, looking: Databases, writing: Databases) -> None:
         posted = {name for token in config.server.tokens.values() for name in token.post}

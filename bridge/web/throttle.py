@@ -10,14 +10,14 @@ WAIT = 1.0
 
 
 class LoginThrottle:
-    """One count for all clients: behind a proxy they have one address, and a guesser can have many."""
+    """Counts wrong tokens for all clients together: behind a proxy they share an address, and a guesser has many."""
 
     def __init__(self) -> None:
         self._refused = 0
         self._counted_until = 0.0
 
     async def delay(self, client: str | None) -> None:
-        """Comes before each 401."""
+        """Called before each 401 is sent. Waits if there have been too many in this minute."""
         if time.monotonic() > self._counted_until:
             self._refused, self._counted_until = 0, time.monotonic() + 60
         self._refused += 1

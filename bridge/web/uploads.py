@@ -10,9 +10,9 @@ from starlette.types import Message, Receive
 from bridge.web.errors import HttpError
 
 SMALL = 64 * 2**10  # a larger body waits on disk until it is whole, and there is room for it in memory
-MEMORY = 64 * 2**20  # for such bodies together; one is let through whatever its size
+MEMORY = 64 * 2**20  # bytes of all large bodies in memory; one is let through whatever its size
 DISK = 2 * 2**30
-SLOWEST = 10_000  # bytes a second, on average, so that a drip cannot go on for ever
+SLOWEST = 10_000  # bytes a second, on average, so that a slow upload cannot go on for ever
 
 
 def _part(event: Message) -> tuple[bytes, bool]:

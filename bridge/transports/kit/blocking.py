@@ -1,4 +1,9 @@
-"""A destination for work that blocks: threads that share one queue of deliveries."""
+"""The adapter that makes a Destination of a blocking client.
+
+`Destination.write` must not wait, but a database driver, an HTTP request or a child process makes its caller wait. So
+`write` only queues the deliveries, and a fixed number of threads, the consumers, take them in batches and call
+`deliver`.
+"""
 
 import threading
 import time
@@ -17,27 +22,31 @@ AHEAD = 0.05  # seconds of work that each consumer may have waiting; more would 
 
 
 class _ConsumerState(threading.local):
-    """What a consumer's thread knows of the batch in its hands."""
+    """What one consumer's thread notes about the batch that it is working on."""
 
-    generation: int | None = None
-    recalls = 0
+    generation: int | None = None  # None on any thread that is not a consumer
+    recalls = 0  # how many recalls there had been when it took the batch
     answered: list[Delivery]
-    returned = 0
+    returned = 0  # how many of the batch it has given back
 
 
 class BlockingDestination(Destination):
-    """Runs `deliver` on `consumers` threads, in batches of at most `batch`."""
+    """A subclass writes `deliver`, which runs on `consumers` threads with batches of at most `batch` messages.
+
+    After an outage or a refused batch, no consumer starts on anything until the worker calls `recall`. The window
+    follows the measured speed, so a slow destination does not hold messages that another instance could deliver.
+    """
 
     def __init__(self, consumers: int, batch: int = 1, stall_timeout: float = 30.0) -> None:
         self.consumers = consumers
         self._batch = batch
         self._waiting: deque[Delivery] = deque()
         self._changed = threading.Condition()
-        self._generation = 0  # threads of an earlier `open` end when they see it move
+        self._generation = 0  # `close` increases it, which tells the running consumers to end
         self._halted = False
         self._recalls = 0
         self._local = _ConsumerState()
-        self._seconds_each = 1.0  # seconds a message, smoothed
+        self._seconds_each = 1.0  # how long one message takes, as a moving average
         self.limits = Limits(self._window(), stall_timeout=stall_timeout)
 
     @abstractmethod
@@ -61,15 +70,18 @@ class BlockingDestination(Destination):
     def report(self, deliveries: Sequence[Delivery], outcome: Outcome) -> None:
         state = self._local
         if state.generation not in (None, self._generation):
-            return  # given up by `close`, and perhaps submitted again since
+            return  # `close` has given these up, and they may have been written again since
         if isinstance(outcome, OutageError | BatchRefused):
-            self._halted = True  # until the worker has seen it, so that nothing overtakes these
+            self._halted = True  # until the worker's recall, so that no later message overtakes these
         self._report(deliveries, outcome)
         if state.generation is not None:
             state.answered += deliveries
 
     def give_back(self, deliveries: Sequence[Delivery], *, halt: bool = False) -> None:
-        """For `deliver`: these have not started, so any consumer may have them. `halt` if an Unavailable follows."""
+        """Lets `deliver` put deliveries that it has not started back at the front of the queue.
+
+        Pass `halt` if an outage is about to be reported, so that no other consumer starts on them meanwhile.
+        """
         state = self._local
         state.returned += len(deliveries)
         with self._changed:
@@ -101,7 +113,7 @@ class BlockingDestination(Destination):
         return min(max(WINDOW, self.consumers), self.consumers + round(self.consumers * AHEAD / self._seconds_each))
 
     def next_batch(self) -> list[Delivery]:
-        """A fair share of what waits. Called with the lock held and at least one delivery waiting."""
+        """Takes one consumer's share of the queue. It is called with the lock held and the queue not empty."""
         waiting = self._waiting
         batch = [waiting.popleft()]
         share = min(self._batch, 1 + len(waiting) // self.consumers)

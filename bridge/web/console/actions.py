@@ -35,7 +35,7 @@ def _checked(listing: Listing, action: str | None) -> Any:
 
 
 def _act(visit: Visit) -> Response:
-    """Deleting, giving up, and anything for all that match, go by the confirmation page."""
+    """Handles a list's buttons. A deletion, a rejection and any action on all matches go to the confirmation page."""
     listing = listing_of(visit)
     verb, _, everything = visit.field("do").partition(" ")
     action, back = _checked(listing, verb), listing.link("messages")
@@ -50,7 +50,7 @@ def _act(visit: Visit) -> Response:
 
 
 def _proposal(visit: Visit) -> tuple[Listing, Any, Selection]:
-    """`until` keeps what fails later out of an order for all that match."""
+    """Reads the action to confirm. `until` is when it was asked for, so messages that fail later are left out."""
     listing, ids, until = listing_of(visit), visit.request.query_params.getlist("id"), visit.number("until")
     if not (ids or until):
         raise HttpError(400, "no messages are chosen")

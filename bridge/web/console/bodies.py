@@ -40,7 +40,7 @@ def _whole(message: Message, size: int) -> str | None:
 
 
 def _indented(body: bytes) -> str | None:
-    """Numbers keep their digits and keys their order."""
+    """Returns a JSON body indented, or None for any other. Numbers keep their digits and keys their order."""
     try:
         if body.count(b"[") + body.count(b"{") > 100:
             _refuse_deep(msgspec.json.decode(body), 32)  # the indents would grow with the square of the depth
@@ -93,7 +93,7 @@ def typed(table: dict[str, Any]) -> list[tuple[str, str, str]]:
 
 
 def editable_body(message: Message, size: int) -> str | None:
-    """None unless a text box would give back exactly what it got."""
+    """Returns the body as text for the editor, or None if a text box would not give it back exactly."""
     text = _whole(message, size)
     if text is None or (text.count("\r\n") not in (0, text.count("\n"))):
         return None
@@ -102,7 +102,7 @@ def editable_body(message: Message, size: int) -> str | None:
 
 
 def edited_body(message: Message, text: str) -> str | None:
-    """None if it is unchanged. Browsers send every line break as CR LF, whatever it was."""
+    """Returns the edited text, or None if it is unchanged. Browsers send each line break as CR LF, which is undone."""
     old, new = message.text(), text.replace("\r\n", "\n").encode(errors="replace").decode()
     new = new.replace("\n", "\r\n") if "\r\n" in old else new
     return None if new == old else new

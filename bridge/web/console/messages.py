@@ -25,7 +25,7 @@ GROUPS = 50
 
 
 def _from_broker(visit: Visit, name: str) -> Iterator[Stored]:
-    """A message there has no row, and perhaps no id, so its content names it."""
+    """Browses a queue on a broker. A message there has no row and perhaps no id, so a digest stands for its row."""
     for message in rows.peek(visit.context, name, None, BROWSED):
         assert isinstance(message, Message)
         size = None if message.body is None else len(message.body)
@@ -44,7 +44,10 @@ def _look_at_broker(visit: Visit, listing: Listing) -> list[Stored]:
 
 
 def _resolved(listing: Listing, text: str) -> Listing:
-    """One box searches for both; the address then says which was meant, so that no action has to guess."""
+    """Decides whether the text of the search box is an id or part of an error.
+
+    The page's address then says which, so that an action on the results does not have to guess.
+    """
     selection = replace(listing.selection, search=text)
     if listing.tab != "backlog" and not rows.page(listing.rows_here(), selection, 1, 0)[0]:
         selection = replace(listing.selection, error=text)
@@ -107,7 +110,7 @@ def _list(visit: Visit) -> Response:
 
 
 def _dead_letter_rules(visit: Visit, rules: dict[str, Any]) -> list[dict[str, Any]]:
-    """Their own retries and dead letters belong to no queue."""
+    """Returns the status rows of rules that read dead letters. Their own failures are counted under no queue."""
     return [row for name, row in rules.items() if visit.context.config.rules[name].source is None]
 
 
@@ -130,7 +133,7 @@ def _show(visit: Visit) -> Response:
 
 
 def _download(visit: Visit) -> Response:
-    """Never under the message's own type, which could make a page of it."""
+    """Sends the body as a file. With the message's own content type, a browser might run it as a page."""
     item = message_of(visit, listing_of(visit), None)
     headers = {"Content-Disposition": f'attachment; filename="{item.row}.bin"'}
     return Response(item.message.body or b"", headers=headers, media_type="application/octet-stream")

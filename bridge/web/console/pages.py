@@ -29,7 +29,7 @@ def _bars(minutes: list[tuple[int, int]]) -> tuple[str, str]:
 
 
 def _with_status(show: Callable[[Visit, Snapshot], Response], visit: Visit) -> Response:
-    """Where no daemon has counted a very large queue, the page comes first and the script waits for the figures."""
+    """Shows a page that needs the status. If counting is slow, a placeholder comes first and its script asks again."""
     waits = visit.term("wait") or "x-refresh" in visit.request.headers
     snapshot = visit.service.snapshot() if waits else visit.service.snapshot_soon(PAGE_TIMEOUT)
     return show(visit, snapshot) if snapshot else visit.page("counting.html", path=visit.request.scope["path"][1:])

@@ -13,13 +13,13 @@ from bridge.common.values import printable
 
 
 def link(path: str, /, **terms: Any) -> str:
-    """Relative, like every address in the console, so that it works under any prefix of a proxy."""
+    """Builds a relative address, as all in the console are, so that it works under any prefix of a proxy."""
     query = urlencode({name: value for name, value in terms.items() if value is not None}, True, errors="replace")
     return f"{path}?{query}" if query else path
 
 
 def visible(text: str) -> str:
-    """Keeps line breaks and tabs."""
+    """Spells out control characters, except line breaks and tabs."""
     if text.isprintable():
         return text
     lines = text.replace("\r\n", "\n").split("\n")
@@ -35,7 +35,7 @@ def _shown(value: Any) -> Any:
 
 
 def _when(time: str | datetime | None) -> Markup:
-    """In UTC; the script turns it into the reader's own time. What the calendar cannot show is given as it is."""
+    """Shows a time in UTC, which the page's script turns into local time. An invalid one is shown as it is."""
     if not (moment := read_time(time)):
         return escape(visible(str(time or "")))
     return Markup('<time datetime="{0:%Y-%m-%dT%H:%M:%SZ}">{0:%Y-%m-%d %H:%M:%S} UTC</time>').format(moment)

@@ -26,7 +26,10 @@ MAX_FIELD = 8 * 2**20
 
 
 def _cookie(request: Request, name: str) -> str:
-    """Browsers do not tell ports apart, and two tunnels to two bridges must not sign each other out."""
+    """Returns a cookie's name, with the port in it. Browsers share cookies between the ports of a host.
+
+    Without the port, two bridges that are reached through tunnels on localhost would sign each other out.
+    """
     port = re.search(r":(\d{1,5})$", request.headers.get("host", ""))
     return f"bridge_{name}_{port[1]}" if port else f"bridge_{name}"
 
@@ -56,6 +59,8 @@ async def _read_form(request: Request, limit: int) -> FormData:
 
 @dataclass
 class Visit:
+    """One request for a page by a caller who is signed in."""
+
     request: Request
     service: Service
     caller: Caller
