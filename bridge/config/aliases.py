@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from bridge.common.secrets import Url
-from bridge.config.faults import Faults
+from bridge.config.faults import FaultCollector
 from bridge.config.model import Config, Rule
 from bridge.config.relations import check_relations
 from bridge.transports.database import DatabaseQueue
@@ -33,7 +33,7 @@ def with_store_aliases(config: Config, aliases: Collection[Url]) -> Config:
 
     rules = {name: corrected(rule) for name, rule in config.rules.items()}
     config = replace(config, queues=config.queues | moved, rules=rules)
-    faults = Faults(config.path.parent)
+    faults = FaultCollector(config.path.parent)
     check_relations(config, faults, [*config.queues, *config.topics])
     faults.raise_any()
     return config

@@ -18,7 +18,7 @@ _EXPECTED |= {"int": "a whole number", "float": "a number", "bool": "true or fal
 _BOUNDS = {"greater_than": "more than", "greater_than_equal": "at least", "less_than_equal": "at most"}
 _UNION_BRANCH = re.compile(r"bool|int|str|function-.*\]")
 # Keys that other tools have, or that belong a level down.
-_INSTEAD = {
+_ADVICE = {
     **dict.fromkeys(("source", "input"), ("from", "did you mean 'from'?")),
     **dict.fromkeys(("destination", "dest", "target", "output"), ("to", "did you mean 'to'?")),
     **dict.fromkeys(("workers", "concurrency", "threads"), ("consumers", "did you mean 'consumers'?")),
@@ -49,7 +49,7 @@ def name_problem(name: str) -> str | None:
 
 
 def _unknown_key(name: str, known: list[str]) -> str:
-    needs, advice = _INSTEAD.get(name, ("", ""))
+    needs, advice = _ADVICE.get(name, ("", ""))
     return f"unknown key; {advice}" if needs in known else f"unknown key{did_you_mean(name, known, or_list=True)}"
 
 
@@ -79,7 +79,7 @@ def _name_secrets(value: Any, key: str) -> None:
         _name_secrets(inner, f"{key}.{name}")
 
 
-class Faults:
+class FaultCollector:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.lines: dict[str, None] = {}  # in order, and once each: a table that many rules share is met many times

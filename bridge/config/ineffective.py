@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from bridge.config.faults import Faults
+from bridge.config.faults import FaultCollector
 from bridge.config.model import Config, Rule
-from bridge.config.queues import Unresolved
+from bridge.config.queues import UnresolvedQueue
 from bridge.transports.queue import Queue
 
-_CLOCKS = ("overdue_after", "expire_after", "on_expiry")
+_AGE_KEYS = ("overdue_after", "expire_after", "on_expiry")
 
 
-def check_effects(config: Config, faults: Faults, rules: dict[str, Any], queues: dict[str, Any]) -> None:
+def check_effects(config: Config, faults: FaultCollector, rules: dict[str, Any], queues: dict[str, Any]) -> None:
     """For `check` alone, since these do no harm to a running rule.
 
     `rules` and `queues` are the tables as written. An inherited key may serve elsewhere, so it passes.
@@ -22,10 +22,10 @@ def check_effects(config: Config, faults: Faults, rules: dict[str, Any], queues:
         target = rule.target
         if rule.settings.group_by and not rule.settings.group_by.names:
             faults.add(f"{rule.key}.group_by", "is the same for every message; write a name such as body.customer")
-        if isinstance(target, Queue) and not (target.has_receipts or isinstance(target, Unresolved)):
+        if isinstance(target, Queue) and not (target.has_receipts or isinstance(target, UnresolvedQueue)):
             _check_dedupe(rule, written, faults)
             is_read = any(target is source for source in sources)
-            for name in () if is_read else queues[config.name_of(target)][0].keys() & _CLOCKS:
+            for name in () if is_read else queues[config.name_of(target)][0].keys() & _AGE_KEYS:
                 faults.add(
                     f"{rule.key}.to",
                     f"{name} has no effect on {target.label}, since the bridge times a broker's messages only in "
@@ -33,14 +33,14 @@ def check_effects(config: Config, faults: Faults, rules: dict[str, Any], queues:
                 )
 
 
-def _check_dedupe(rule: Rule, written: dict[str, Any], faults: Faults) -> None:
+def _check_dedupe(rule: Rule, written: dict[str, Any], faults: FaultCollector) -> None:
     """A rule with an order or a clock passes its messages through the store, which does drop the duplicates."""
-    has_clock = rule.source and (rule.source.overdue_after or rule.source.expire_after)
-    if written.get("dedupe") == "id" and rule.settings.mode == "shared" and not has_clock:
+    has_age_limit = rule.source and (rule.source.overdue_after or rule.source.expire_after)
+    if written.get("dedupe") == "id" and rule.settings.mode == "shared" and not has_age_limit:
         faults.add(f"{rule.key}.dedupe", "has no effect on a copy to a broker; copy through a database queue")
 
 
-def _check_times(rule: Rule, written: dict[str, Any], faults: Faults) -> None:
+def _check_times(rule: Rule, written: dict[str, Any], faults: FaultCollector) -> None:
     settings, retry = rule.settings, written.get("retry", {})
     if "timezone" in written and not (settings.schedule or settings.retry.schedule):
         faults.add(f"{rule.key}.timezone", "has no effect without a schedule")

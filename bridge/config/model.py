@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from bridge.common import secrets
 from bridge.common.settings import Duration, Settings, Url
 from bridge.config.faults import did_you_mean
-from bridge.config.server import Server
+from bridge.config.server import ServerSettings
 from bridge.config.timing import Cron, Rate, RetryPolicy, Zone
 from bridge.errors import ConfigError, Reject
 from bridge.expressions import ExpressionField
@@ -40,18 +40,18 @@ class Store(Settings):
         return repr(self.url.address())
 
 
-class Daemon(Settings):
+class DaemonSettings(Settings):
     stop_timeout: Duration = Field(20.0, description="How long a stop waits for the work in flight")
     drain_patience: Duration = Field(15.0, description="How long an outage may last before `run --drain` gives up")
 
 
-class Alerts(Settings):
+class AlertSettings(Settings):
     to: str | None = Field(None, description="The queue or topic that gets each alert as a JSON message")
     outage_after: Duration = Field(60.0, description="How long an outage or a stall lasts before it is an alert")
     repeat: Duration = Field(900.0, description="The least time between alerts about more of the same")
 
 
-class Subscription(Settings):
+class SubscriptionSettings(Settings):
     filter: FilterField | None = Field(None, description="Only messages that match, in JMS selector syntax")
     overdue_after: Duration | None = Field(None, description="As on a queue")
     expire_after: Duration | None = Field(None, description="As on a queue")
@@ -59,7 +59,7 @@ class Subscription(Settings):
 
 
 class TopicSettings(Settings):
-    subscriptions: dict[str, Subscription] = Field({}, description="Each is a database queue of that name")
+    subscriptions: dict[str, SubscriptionSettings] = Field({}, description="Each is a database queue of that name")
 
 
 class RuleSettings(Settings):
@@ -82,7 +82,7 @@ class RuleSettings(Settings):
 @dataclass(frozen=True)
 class Topic:
     name: str
-    subscriptions: dict[str, Subscription]
+    subscriptions: dict[str, SubscriptionSettings]
     has_receipts = True  # its subscriptions are database queues
 
     def route(self, message: Message) -> tuple[list[str], dict[str, str]]:
@@ -143,9 +143,9 @@ def unstaged(rows: str) -> str:
 class Config:
     path: Path
     store: Store
-    daemon: Daemon
-    alerts: Alerts
-    server: Server
+    daemon: DaemonSettings
+    alerts: AlertSettings
+    server: ServerSettings
     queues: dict[str, Queue]
     topics: dict[str, Topic]
     rules: dict[str, Rule]

@@ -8,13 +8,13 @@ from pydantic import ConfigDict
 
 from bridge import transports
 from bridge.common import secrets
-from bridge.config.faults import Faults, did_you_mean, keys_of, name_problem
+from bridge.config.faults import FaultCollector, did_you_mean, keys_of, name_problem
 from bridge.errors import ConfigError
 from bridge.transports.database import DatabaseQueue
 from bridge.transports.queue import Capabilities, Queue
 
 
-class Unresolved(Queue):
+class UnresolvedQueue(Queue):
     """A queue whose whole URL is a variable that is not set. Commands that do not touch it still work."""
 
     model_config = ConfigDict(extra="ignore")
@@ -22,8 +22,8 @@ class Unresolved(Queue):
     capabilities = Capabilities(identity=True, order=True, exclusive=True, groups=True)
 
 
-class Queues:
-    def __init__(self, faults: Faults, connections: dict[str, Any], store_url: secrets.Url) -> None:
+class QueueResolver:
+    def __init__(self, faults: FaultCollector, connections: dict[str, Any], store_url: secrets.Url) -> None:
         self.faults = faults
         self.store_url = store_url
         self.connections = connections
@@ -41,7 +41,7 @@ class Queues:
             self.found[name] = queue
         return queue
 
-    def in_place(self, key: str, table: dict[str, Any]) -> str | None:
+    def add_inline(self, key: str, table: dict[str, Any]) -> str | None:
         """Adds a queue that a rule spells out, and returns the name that it gets."""
         label = next((table[word] for word in ("name", "topic", "exchange") if isinstance(table.get(word), str)), None)
         if not label:
@@ -74,7 +74,7 @@ class Queues:
         if kind is None:
             return None
         known = [*keys_of(kind), "connection"]
-        if kind is not Unresolved:
+        if kind is not UnresolvedQueue:
             self.faults.unknown(key, own, known)
             self.faults.unknown(server_key, shared, known)
         merged = {name: value for name, value in merged.items() if name in known}
@@ -98,7 +98,7 @@ class Queues:
             if written.lstrip().startswith("${"):
                 url.reveal()
         except ConfigError:
-            return Unresolved
+            return UnresolvedQueue
         try:
             kind = transports.transport(url.scheme)
         except ConfigError as error:

@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 from bridge import transports
 from bridge.config.faults import keys_of
-from bridge.config.model import Alerts, Daemon, RuleSettings, Store, TopicSettings
-from bridge.config.rules import WIRING
-from bridge.config.server import Server
+from bridge.config.model import AlertSettings, DaemonSettings, RuleSettings, Store, TopicSettings
+from bridge.config.rules import RULE_ONLY_KEYS
+from bridge.config.server import ServerSettings
 from bridge.steps import STEPS
 from bridge.tasks import TASKS
 
@@ -68,7 +68,7 @@ def _queue_keys() -> Schema:
 
 def json_schema() -> Schema:
     queue, keys, settings = {"$ref": "#/definitions/queue"}, _queue_keys(), schema_of(RuleSettings)
-    wiring: dict[str, Schema] = {
+    rule_only: dict[str, Schema] = {
         "from": {"anyOf": [_TEXT, queue, _table({"dead": _TEXT}, "dead")]},
         "to": {"anyOf": [_TEXT, queue]},
         "task": {"anyOf": [{"const": "dump"}, *map(schema_of, TASKS.values())]},
@@ -77,18 +77,18 @@ def json_schema() -> Schema:
             "anyOf": [{"type": "array", "items": {"type": ["string", "integer"]}}, _table({"file": _TEXT}, "file")]
         },
     }
-    described = {name: schema | {"description": WIRING[name]} for name, schema in wiring.items()}
+    described = {name: schema | {"description": RULE_ONLY_KEYS[name]} for name, schema in rule_only.items()}
     rule = _table(described | settings["properties"], "from") | {"oneOf": [{"required": [w]} for w in ("to", "task")]}
     tables = {
         "store": _table(schema_of(Store)["properties"]),
-        "daemon": schema_of(Daemon),
+        "daemon": schema_of(DaemonSettings),
         "connections": _each(_table(keys, "url")),
         "queues": _each(queue),
         "topics": _each(schema_of(TopicSettings)),
         "defaults": settings,
         "rules": _each(rule),
-        "alerts": schema_of(Alerts),
-        "server": schema_of(Server),
+        "alerts": schema_of(AlertSettings),
+        "server": schema_of(ServerSettings),
     }
     connection = _TEXT | {"description": "The [connections.NAME] table that holds its url and shared keys"}
     return {

@@ -2,13 +2,13 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-from bridge.config.faults import Faults, did_you_mean
+from bridge.config.faults import FaultCollector, did_you_mean
 from bridge.config.model import Config, Rule, Topic
 from bridge.steps import STEPS
 from bridge.transports.queue import Queue
 
 
-def check_relations(config: Config, faults: Faults, names: list[str]) -> None:
+def check_relations(config: Config, faults: FaultCollector, names: list[str]) -> None:
     """`names` are all queues and topics, also those that have faults of their own."""
     readers: dict[str, Rule] = {}
     for rule in config.rules.values():
@@ -34,7 +34,7 @@ def check_relations(config: Config, faults: Faults, names: list[str]) -> None:
     _check_cycles(config, faults)
 
 
-def _check_rule(config: Config, rule: Rule, faults: Faults) -> None:
+def _check_rule(config: Config, rule: Rule, faults: FaultCollector) -> None:
     settings = rule.settings
     if rule.source:
         for problem in rule.source.faults("source"):
@@ -68,7 +68,7 @@ def _lacking_for_order(source: Queue) -> str:
     return " and no ".join(need for need, is_declared in needs.items() if not is_declared)
 
 
-def _check_cycles(config: Config, faults: Faults) -> None:
+def _check_cycles(config: Config, faults: FaultCollector) -> None:
     """Refuses a circle that every message would go round for ever. Where a step or filter may end it, hops do."""
     shown: dict[str, str] = {}
     feeders: dict[str, set[str]] = {}

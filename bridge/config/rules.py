@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from bridge.config.faults import Faults, did_you_mean, keys_of
+from bridge.config.faults import FaultCollector, did_you_mean, keys_of
 from bridge.config.files import read_text
 from bridge.config.model import Rule, RuleSettings, Topic
-from bridge.config.queues import Queues
+from bridge.config.queues import QueueResolver
 from bridge.steps import STEPS
 from bridge.tasks import TASKS, Task
 from bridge.tasks.base import Action
 from bridge.transports.queue import Queue
 
-Part = TypeVar("Part", bound=Action)
-WIRING = {
+ActionT = TypeVar("ActionT", bound=Action)
+RULE_ONLY_KEYS = {
     "from": 'The source: a queue\'s name, a queue written in place, or { dead = "RULE or QUEUE" }',
     "to": "The queue or topic to copy to, by name or written in place",
     "task": "The task to run, in place of `to`",
@@ -48,8 +48,10 @@ def _over_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
     return merged
 
 
-class Rules:
-    def __init__(self, faults: Faults, queues: Queues, topics: Mapping[str, Topic | None], defaults: Any) -> None:
+class RuleResolver:
+    def __init__(
+        self, faults: FaultCollector, queues: QueueResolver, topics: Mapping[str, Topic | None], defaults: Any
+    ) -> None:
         self.faults = faults
         self.queues = queues
         self.topics = topics
@@ -58,11 +60,11 @@ class Rules:
             self.defaults = {}
         self.found: dict[str, Rule] = {}
         self.names: set[str] = set()  # of those with faults too
-        self.parts: list[Action] = []  # their steps and tasks
+        self.actions: list[Action] = []  # their steps and tasks
 
     def add(self, name: str, table: Any) -> None:
         key = f"rules.{name}"
-        self.faults.unknown(key, table, [*WIRING, *keys_of(RuleSettings)])
+        self.faults.unknown(key, table, [*RULE_ONLY_KEYS, *keys_of(RuleSettings)])
         if "for_each" not in table:
             return self._add(name, key, table)
         for item in self._items(f"{key}.for_each", table["for_each"]):
@@ -97,7 +99,7 @@ class Rules:
         if not isinstance(written, list):
             self.faults.add(f"{key}.steps", 'expected a list, such as [{ map = "..." }]')
             written = []
-        steps = [self._part(STEPS, step, f"{key}.steps[{at}]") for at, step in enumerate(written)]
+        steps = [self._action(STEPS, step, f"{key}.steps[{at}]") for at, step in enumerate(written)]
         dead_of = self._dead_of(key, table.get("from"))
         source = None if dead_of else self._queue(f"{key}.from", table.get("from"))
         to, target = self._target(key, table)
@@ -136,7 +138,7 @@ class Rules:
                 forms = '{ python = "module:function" }, { command = ["./program"] }, { http = "https://..." }'
                 self.faults.add(f"{key}.task", f'expected {forms} or "dump"')
                 return None, None
-            return None, self._part(TASKS, task, f"{key}.task")
+            return None, self._action(TASKS, task, f"{key}.task")
         if isinstance(table["to"], str) and table["to"] in self.topics:
             return None, self.topics[table["to"]]
         name = self._queue(f"{key}.to", table["to"])
@@ -144,7 +146,7 @@ class Rules:
 
     def _queue(self, key: str, written: Any) -> str | None:
         if isinstance(written, dict):
-            return self.queues.in_place(key, written)
+            return self.queues.add_inline(key, written)
         if isinstance(written, str) and "://" in written and written not in self.queues.found:  # may hold a password
             self.faults.add(key, 'expected a queue\'s name, or { url = "...", name = "..." }')
             return None
@@ -162,14 +164,14 @@ class Rules:
             self.faults.add(key, f"no queue is named {written!r}{hint}")
         return written if isinstance(written, str) and written in self.queues.found else None
 
-    def _part(self, kinds: Mapping[str, type[Part]], table: Any, key: str) -> Part | None:
+    def _action(self, kinds: Mapping[str, type[ActionT]], table: Any, key: str) -> ActionT | None:
         """A task or a step: one of its keys tells which."""
         named = [name for name in kinds if isinstance(table, dict) and name in table]
         if len(named) == 1:
             part = known = self.faults.validate(kinds[named[0]], table, key)
             if part is None and named == ["python"]:  # the other keys have no say in whether the function is there
                 known = self.faults.validate(kinds["python"], {"python": table["python"]}, key)
-            self.parts += [known] if known else []
+            self.actions += [known] if known else []
             return part
         words = table if isinstance(table, dict) else [table]
         hint = "" if named else next(filter(None, (did_you_mean(word, kinds) for word in words)), "")

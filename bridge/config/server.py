@@ -61,7 +61,7 @@ class ServerTls(Settings):
         return context
 
 
-class Server(Settings):
+class ServerSettings(Settings):
     listen: Annotated[Text, AfterValidator(_listen)] = Field("127.0.0.1:8091", description="Address and port")
     tls: ServerTls | None = Field(None, description="Serve HTTPS")
     tokens: dict[str, Token] = Field({}, description="Who may come in, by a name that the audit trail shows")

@@ -21,12 +21,12 @@ def url_problem(url: secrets.Url, *, resolve: bool = False) -> str | None:
         with suppress(ConfigError):  # a missing variable is a fault only for commands that use the URL
             text = url.reveal()
     if text.lower().startswith("sqlite:"):
-        return _hole_problem(text.partition("?")[0], url) or _sqlite_problem(text)
+        return _placeholder_problem(text.partition("?")[0], url) or _sqlite_problem(text)
     parts = _PARTS.fullmatch(re.sub(r"://.*@", "://", text, flags=re.S))
     if not parts:
         return None
     scheme, hosts, path, query = parts[1].lower(), parts[2], parts[3], parts[4]
-    if problem := _hole_problem(hosts + path, url):
+    if problem := _placeholder_problem(hosts + path, url):
         return problem
     if "#" in hosts + path:
         return "has a #; inside a name, write %23"
@@ -39,7 +39,7 @@ def url_problem(url: secrets.Url, *, resolve: bool = False) -> str | None:
     return _postgres_problem(path, query) if scheme in transports.SQL_SCHEMES else None
 
 
-def _hole_problem(place: str, url: secrets.Url) -> str | None:
+def _placeholder_problem(place: str, url: secrets.Url) -> str | None:
     try:
         if "{" in secrets.mask(url.template):  # braces that come from a variable are meant
             refuse_holes(place)

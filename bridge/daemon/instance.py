@@ -20,7 +20,7 @@ from bridge.common.secrets import restore_environment
 from bridge.common.supervisor import Supervisor, in_background, start_thread
 from bridge.config import Config, Rule
 from bridge.config.aliases import with_store_aliases
-from bridge.config.load import code_faults, housekeeping_rules, unresolved
+from bridge.config.loader import code_faults, housekeeping_rules, unresolved
 from bridge.daemon.drain import Drain
 from bridge.daemon.heartbeat import Heartbeat
 from bridge.daemon.maintenance import Maintenance

@@ -1,12 +1,12 @@
 """JMESPath over a message, alone or as holes in a text. Numbers keep their digits. docs/steps.md has the rules."""
 
-from bridge.expressions.expression import NAMES, Compiled, Expression, ExpressionField, Scope, json_body
+from bridge.expressions.expression import NAMES, CompiledText, Expression, ExpressionField, Scope, json_body
 from bridge.expressions.numbers import as_text, read_json, write_json
 from bridge.expressions.template import Template, TemplateField, double_braces, expanded_template
 
 __all__ = [
     "NAMES",
-    "Compiled",
+    "CompiledText",
     "Expression",
     "ExpressionField",
     "Scope",

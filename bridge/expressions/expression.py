@@ -28,7 +28,7 @@ def json_body(message: Message) -> Any:
         raise Reject(f"the body is not JSON: {error if message.body else 'it is empty'}") from None
 
 
-class Compiled:
+class CompiledText:
     """Config text in compiled form. Equal when the text is, so that a reload can tell what changed."""
 
     def __init__(self, text: str) -> None:
@@ -59,7 +59,7 @@ def refuse_variables(value: Any) -> None:
         raise ValueError(f"{variable} is not filled in here; put it in a parameter with a set step, and name that")
 
 
-class Expression(Compiled):
+class Expression(CompiledText):
     def __init__(self, text: str, offset: int = 0) -> None:
         """Raises ValueError. `offset` is where the text starts in a longer one, for the column."""
         from jmespath.exceptions import ParseError

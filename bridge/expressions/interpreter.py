@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from bridge.common.display import plural
-from bridge.expressions.numbers import EXACT, NUMBER, Written, as_text, read_number
+from bridge.expressions.numbers import EXACT, NUMBER, VerbatimDecimal, as_text, read_number
 from bridge.message import Message
 
 NAMES = Message.__struct_fields__
@@ -26,7 +26,7 @@ def interpreter() -> Any:
 
     base: Any = functions.Functions
     signature: Any = functions.signature
-    decimals = ["Decimal", Written.__name__]
+    decimals = ["Decimal", VerbatimDecimal.__name__]
 
     class Functions(base):  # type: ignore[misc]
         def _get_allowed_pytypes(self, types: Any) -> Any:

@@ -16,7 +16,7 @@ MAX_EXPONENT = 4000  # ceil(1e999999999) would fill the memory
 EXACT = decimal.Context(prec=10_000, traps=[decimal.Inexact, decimal.InvalidOperation, decimal.DivisionByZero])
 
 
-class Written(Decimal):
+class VerbatimDecimal(Decimal):
     """A number that Decimal would spell differently, such as 0.00000001."""
 
     text: str
@@ -30,13 +30,13 @@ def read_number(text: str) -> Decimal:
     if abs(number.adjusted()) > MAX_EXPONENT:
         raise ValueError(f"the number {text:.40} is out of range")
     if str(number) != text:
-        number = Written(text)
+        number = VerbatimDecimal(text)
         number.text = text
     return number
 
 
 def _encodable(value: Any) -> Any:
-    return msgspec.Raw(value.text) if isinstance(value, Written) else str(value)
+    return msgspec.Raw(value.text) if isinstance(value, VerbatimDecimal) else str(value)
 
 
 _decode = msgspec.json.Decoder(float_hook=read_number).decode

@@ -9,7 +9,7 @@ from pydantic import PlainValidator, ValidationInfo
 from bridge.common import secrets
 from bridge.common.settings import TEXT_SCHEMA, as_written, folder_of
 from bridge.errors import Reject
-from bridge.expressions.expression import Compiled, Expression, Scope
+from bridge.expressions.expression import CompiledText, Expression, Scope
 from bridge.expressions.interpreter import QUOTED
 from bridge.expressions.numbers import as_text
 from bridge.message import Message
@@ -18,7 +18,7 @@ _HOLE_TOKEN = re.compile(QUOTED + "|[{}]", re.S)
 _BRACE = re.compile(r"\{\{|\}\}|[{}]")
 
 
-class Template(Compiled):
+class Template(CompiledText):
     """Text with {JMESPath} holes. {{ and }} stand for braces."""
 
     def __init__(self, text: str) -> None:

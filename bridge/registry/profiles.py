@@ -17,7 +17,7 @@ from typing import Literal
 
 from bridge.common import secrets
 from bridge.config import Config, Rule, Topic
-from bridge.config.load import housekeeping_rules
+from bridge.config.loader import housekeeping_rules
 from bridge.errors import ConfigError
 from bridge.store.database import sqlite_path
 from bridge.store.registry import ConfigSummary, Profile, Reader

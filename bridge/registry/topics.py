@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from pydantic import ValidationError
 
 from bridge.config import Config, Topic
-from bridge.config.model import Subscription
+from bridge.config.model import SubscriptionSettings
 from bridge.registry.profiles import summary_of
 from bridge.store import registry
 from bridge.transports.database.topic import Route
@@ -51,8 +51,8 @@ class OtherVersions:
         return [Topic(name, {subscription: _subscription(text)}).route for subscription, text in others]
 
 
-def _subscription(text: str | None) -> Subscription:
+def _subscription(text: str | None) -> SubscriptionSettings:
     try:
-        return Subscription.model_validate({"filter": text})
+        return SubscriptionSettings.model_validate({"filter": text})
     except ValidationError:  # a later release may know more syntax; too many copies are safer than too few
-        return Subscription()
+        return SubscriptionSettings()

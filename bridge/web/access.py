@@ -8,7 +8,7 @@ from base64 import b64decode
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bridge.config.server import Server
+from bridge.config.server import ServerSettings
 from bridge.web.errors import HttpError
 
 SESSION_LASTS = 12 * 3600
@@ -45,7 +45,7 @@ def _key(secret: str) -> bytes:
 
 
 class Access:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ServerSettings) -> None:
         self.callers = [
             Caller(name, token.role, frozenset(token.post), _key(token.secret.reveal()))
             for name, token in server.tokens.items()

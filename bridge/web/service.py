@@ -9,7 +9,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from bridge.config import Config
-from bridge.config.load import unresolved
+from bridge.config.loader import unresolved
 from bridge.errors import BridgeError, ConfigError, Down
 from bridge.operations import records, status
 from bridge.operations.api import Bridge

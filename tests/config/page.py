@@ -6,9 +6,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from bridge.common.settings import Tls
-from bridge.config.model import Alerts, Daemon, Subscription
+from bridge.config.model import AlertSettings, DaemonSettings, SubscriptionSettings
 from bridge.config.reference import json_schema, schema_of
-from bridge.config.server import Server
+from bridge.config.server import ServerSettings
 from bridge.steps import STEPS
 from bridge.tasks import TASKS
 from bridge.transports import transport
@@ -60,18 +60,18 @@ def tables():
     whole, common = json_schema(), schema_of(Queue)["properties"]
     queue = whole["definitions"]["queue"]["properties"]
     yield "[store]", rows(whole["properties"]["store"])
-    yield "[daemon]", rows(schema_of(Daemon))
+    yield "[daemon]", rows(schema_of(DaemonSettings))
     yield "[queues.NAME] and [connections.NAME]", rows({"properties": {"connection": queue["connection"], **common}})
     for title, scheme in ("ActiveMQ", "stomp"), ("RabbitMQ", "amqp"), ("Kafka", "kafka"):
         yield f"More keys on {title}", rows(schema_of(transport(scheme)), without=common)
     yield "tls", rows(schema_of(Tls))
-    yield "[topics.NAME.subscriptions.NAME]", rows(schema_of(Subscription))
+    yield "[topics.NAME.subscriptions.NAME]", rows(schema_of(SubscriptionSettings))
     yield "[rules.NAME] and [defaults]", rows(whole["properties"]["rules"]["additionalProperties"])
     for noun, kinds in ("task", TASKS), ("step", STEPS):
         for name, model in kinds.items():
             yield f"The {name} {noun}", rows(schema_of(model))
-    yield "[alerts]", rows(schema_of(Alerts))
-    yield "[server]", rows(schema_of(Server))
+    yield "[alerts]", rows(schema_of(AlertSettings))
+    yield "[server]", rows(schema_of(ServerSettings))
 
 
 def current():

@@ -4,7 +4,7 @@ import time
 from contextlib import contextmanager
 
 from bridge import Message
-from bridge.config.load import load
+from bridge.config.loader import load
 from bridge.contracts import Delivery, Destination, Done, Limits, Source
 from bridge.engine.plan import Planner
 from bridge.engine.status import Stop

@@ -6,7 +6,7 @@ from pydantic import PlainValidator
 
 from bridge.common.settings import TEXT_SCHEMA
 from bridge.errors import Reject
-from bridge.expressions.expression import Compiled, refuse_variables
+from bridge.expressions.expression import CompiledText, refuse_variables
 from bridge.expressions.selectors.compiler import compile_filter
 from bridge.expressions.selectors.contradictions import is_never_true
 from bridge.message import Message
@@ -14,7 +14,7 @@ from bridge.message import Message
 MAX_LENGTH = 100_000
 
 
-class Filter(Compiled):
+class Filter(CompiledText):
     def __init__(self, text: str) -> None:
         """Raises ValueError, with the column."""
         super().__init__(text)

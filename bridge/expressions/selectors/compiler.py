@@ -10,14 +10,14 @@ from bridge.common import values
 from bridge.common.settings import message_hole
 from bridge.expressions.selectors import names, operators
 from bridge.expressions.selectors.nodes import (
-    Node,
+    SelectorNode,
     binary,
     condition,
     fault,
     junction,
     literal,
     negated,
-    over,
+    operation_node,
     predicate,
 )
 from bridge.message import Message
@@ -63,7 +63,7 @@ _JMS_ADDRESS = re.compile(r"://|^(temp-)?(queue|topic)[:%]")
 _QUOTES = "text takes 'single quotes'; double quotes make a name"
 
 
-def compile_filter(text: str) -> Node:
+def compile_filter(text: str) -> SelectorNode:
     """Raises ValueError, with the column."""
     from lark import UnexpectedInput
 
@@ -90,13 +90,15 @@ def _unquote(token: str) -> str:
     return token[1:-1].replace(token[0] * 2, token[0])
 
 
-def _name_or_text(node: Node) -> Node:
+def _name_or_text(node: SelectorNode) -> SelectorNode:
     """In `type = "order.created"` the quotes may hold a name or a text, and only the message can tell which."""
     read, text = node.evaluate, node.name
     return node._replace(evaluate=lambda message: text if (value := read(message)) is None else value, operator="TEXT")
 
 
-def _against(node: Node, literals: Sequence[Node], test: Callable[[Node], Node]) -> Node:
+def _compare_with_literals(
+    node: SelectorNode, literals: Sequence[SelectorNode], test: Callable[[SelectorNode], SelectorNode]
+) -> SelectorNode:
     """Applies a test that compares the node with literals. An address passes in its own form or in that of JMS."""
     texts = [other.literal for other in literals if other.kind == "text"]
     if node.name and node.kind == "number" and any(operators.as_number(text) is None for text in texts):
@@ -107,17 +109,17 @@ def _against(node: Node, literals: Sequence[Node], test: Callable[[Node], Node])
     return junction("OR", [test(node), test(node._replace(evaluate=lambda message: names.jms_address(read(message))))])
 
 
-def _equality(left: Node, right: Node) -> Node:
+def _equality(left: SelectorNode, right: SelectorNode) -> SelectorNode:
     if left.kind == right.kind == "name":
         if right.is_quoted:
             right = _name_or_text(right)
         elif left.is_quoted and left.name.isidentifier():
             left = _name_or_text(left)
     node, other = (right, left) if left.kind == "text" else (left, right)
-    return _against(node, [other], lambda side: binary("=", operators.equal, "condition", side, other))
+    return _compare_with_literals(node, [other], lambda side: binary("=", operators.equal, "condition", side, other))
 
 
-def _comparison(symbol: str, left: Node, right: Node) -> Node:
+def _comparison(symbol: str, left: SelectorNode, right: SelectorNode) -> SelectorNode:
     if right.is_quoted and left.kind == "name":
         if right.name.isidentifier():
             raise fault(f"{_QUOTES}, which needs none here", right.at)
@@ -131,14 +133,14 @@ def _comparison(symbol: str, left: Node, right: Node) -> Node:
     return binary(symbol, operators.order(symbol), "condition", left, right)
 
 
-def _calculation(symbol: str, left: Node, right: Node) -> Node:
+def _calculation(symbol: str, left: SelectorNode, right: SelectorNode) -> SelectorNode:
     for node in (left, right):
         if node.kind not in ("number", "name"):
             raise fault("expected a number", node.at)
     return binary(symbol, operators.arithmetic(symbol), "number", left, right)
 
 
-def _name_or_difference(name: str, difference: Node) -> Node:
+def _name_or_difference(name: str, difference: SelectorNode) -> SelectorNode:
     """`x-retries` is a subtraction in JMS, which has no such names. Here a message may have that parameter."""
     read, subtract = names.reader(name), difference.evaluate
 
@@ -151,32 +153,34 @@ def _name_or_difference(name: str, difference: Node) -> Node:
 class _Compiler:
     """One method for each rule of the grammar; the parser calls it with the rule's compiled parts."""
 
-    def any_of(self, parts: list[Any]) -> Node:
+    def any_of(self, parts: list[Any]) -> SelectorNode:
         return junction("OR", parts)
 
-    def all_of(self, parts: list[Any]) -> Node:
+    def all_of(self, parts: list[Any]) -> SelectorNode:
         return junction("AND", parts)
 
-    def negate(self, parts: list[Any]) -> Node:
+    def negate(self, parts: list[Any]) -> SelectorNode:
         return negated(*parts)
 
-    def compare(self, parts: list[Any]) -> Node:
+    def compare(self, parts: list[Any]) -> SelectorNode:
         left, symbol, right = parts
         return _comparison(symbol.value, left, right)
 
-    def between(self, parts: list[Any]) -> Node:
+    def between(self, parts: list[Any]) -> SelectorNode:
         node, negation, low, high = parts
         return negated(negation, junction("AND", [_comparison(">=", node, low), _comparison("<=", node, high)]))
 
-    def among(self, parts: list[Any]) -> Node:
+    def among(self, parts: list[Any]) -> SelectorNode:
         node, negation, *choices = parts
         for choice in choices:
             if choice.kind == "condition" or choice.literal is None:
                 raise fault("expected 'text' or a number", choice.at)
         contains = operators.membership([choice.literal for choice in choices])
-        return negated(negation, _against(node, choices, lambda side: predicate("IN", contains, side, *choices)))
+        return negated(
+            negation, _compare_with_literals(node, choices, lambda side: predicate("IN", contains, side, *choices))
+        )
 
-    def like(self, parts: list[Any]) -> Node:
+    def like(self, parts: list[Any]) -> SelectorNode:
         node, negation, token, escape = parts
         if escape and len(_unquote(escape)) != 1:
             raise fault("expected one character", escape.start_pos)
@@ -189,17 +193,17 @@ class _Compiler:
         def holds(value: Any) -> bool:
             return bool(matches(str(value) if node.kind == "number" else values.to_text(value)[0]))
 
-        return negated(negation, _against(node, [pattern], lambda side: predicate("LIKE", holds, side)))
+        return negated(negation, _compare_with_literals(node, [pattern], lambda side: predicate("LIKE", holds, side)))
 
-    def is_null(self, parts: list[Any]) -> Node:
+    def is_null(self, parts: list[Any]) -> SelectorNode:
         node, negation = parts
         if node.name in names.JMS_DEFAULTS and not negation:
             default, field = names.JMS_DEFAULTS[node.name], names.JMS_FIELDS[node.name]
             raise fault(f"{node.name} is never NULL but {default} when unset (write {field} IS NULL)", node.at)
         read = names.body_reader(as_text=False) if node.name == "body" and not node.is_quoted else node.evaluate
-        return negated(negation, over("IS NULL", lambda message: read(message) is None, "condition", node))
+        return negated(negation, operation_node("IS NULL", lambda message: read(message) is None, "condition", node))
 
-    def calculate(self, parts: list[Any]) -> Node:
+    def calculate(self, parts: list[Any]) -> SelectorNode:
         left, symbol, right = parts
         result = _calculation(symbol.value, left, right)
         is_unspaced = left.at + len(left.name) == symbol.start_pos == right.at - 1
@@ -207,13 +211,13 @@ class _Compiler:
             return _name_or_difference(f"{left.name}-{right.name}", result)
         return result
 
-    def sign(self, parts: list[Any]) -> Node:
+    def sign(self, parts: list[Any]) -> SelectorNode:
         symbol, node = parts
         if node.kind == "number" and node.literal is not None:
             return literal(node.literal.copy_negate() if symbol == "-" else node.literal, "number", symbol.start_pos)
         return _calculation(symbol.value, literal(0, "number", symbol.start_pos), node)
 
-    def number(self, parts: list[Any]) -> Node:
+    def number(self, parts: list[Any]) -> SelectorNode:
         """JMS takes its numbers from Java, where 0x10 is sixteen and 010 is eight."""
         text, at = parts[0].lower().removesuffix("l"), parts[0].start_pos
         if text.startswith("0x"):
@@ -224,20 +228,20 @@ class _Compiler:
             raise fault(f"{text:.40} starts with 0, so it must be octal (leave the 0 out, or write '{text:.40}')", at)
         return literal(Decimal(int(text, 8)), "number", at)
 
-    def text(self, parts: list[Any]) -> Node:
+    def text(self, parts: list[Any]) -> SelectorNode:
         text, at = _unquote(parts[0]), parts[0].start_pos
         if hole := message_hole(text):
             raise fault(f"{hole} is not filled in inside a filter", at)
         return literal(text, "text", at)
 
-    def boolean(self, parts: list[Any]) -> Node:
+    def boolean(self, parts: list[Any]) -> SelectorNode:
         return literal(parts[0].type == "TRUE", "condition", parts[0].start_pos)
 
-    def name(self, parts: list[Any]) -> Node:
+    def name(self, parts: list[Any]) -> SelectorNode:
         (token,) = parts
         is_quoted = token.type == "QUOTED"
         name = _unquote(token) if is_quoted else token.value
         if problem := names.problem_with(name, is_quoted=is_quoted):
             raise fault(problem, token.start_pos)
         read = names.body_reader(as_text=True) if name == "body" and not is_quoted else names.reader(name)
-        return Node(read, "name", token.start_pos, name=name, is_quoted=is_quoted)
+        return SelectorNode(read, "name", token.start_pos, name=name, is_quoted=is_quoted)

@@ -12,7 +12,7 @@ from typing import Any
 
 from bridge.expressions.numbers import EXACT
 from bridge.expressions.selectors.names import ADDRESSES, JMS_FIELDS
-from bridge.expressions.selectors.nodes import Node
+from bridge.expressions.selectors.nodes import SelectorNode
 from bridge.expressions.selectors.operators import ORDERS, as_number
 from bridge.message import Message
 
@@ -20,10 +20,10 @@ MAX_LITERALS = 200  # the work grows with their square
 _SIMPLE = {"", "AND", "OR", "NOT", "=", "IN", "IS NULL", "IS TRUE", *ORDERS}
 
 
-def is_never_true(node: Node) -> bool:
+def is_never_true(node: SelectorNode) -> bool:
     if node.operator == "OR":
         return all(map(is_never_true, node.operands))
-    by_name: dict[str, list[Node]] = {}
+    by_name: dict[str, list[SelectorNode]] = {}
     for part in _conjuncts(node):
         if (name := _only_name(part)) is not None:
             by_name.setdefault(name, []).append(part)
@@ -32,17 +32,17 @@ def is_never_true(node: Node) -> bool:
     return not all(_can_hold(name, parts) for name, parts in by_name.items())
 
 
-def _conjuncts(node: Node) -> list[Node]:
+def _conjuncts(node: SelectorNode) -> list[SelectorNode]:
     return [part for operand in node.operands for part in _conjuncts(operand)] if node.operator == "AND" else [node]
 
 
-def _walk(node: Node) -> Iterator[Node]:
+def _walk(node: SelectorNode) -> Iterator[SelectorNode]:
     yield node
     for operand in node.operands:
         yield from _walk(operand)
 
 
-def _only_name(condition: Node) -> str | None:
+def _only_name(condition: SelectorNode) -> str | None:
     """The one name that the condition compares with literals, "" if it has no name, or None if it does more."""
     nodes = list(_walk(condition))
     names = {node.name for node in nodes if node.kind == "name"}
@@ -56,7 +56,7 @@ def _only_name(condition: Node) -> str | None:
     return None if name in ("", "body", *ADDRESSES) or JMS_FIELDS.get(name) == "attempt" else name
 
 
-def _can_hold(name: str, conditions: Sequence[Node]) -> bool:
+def _can_hold(name: str, conditions: Sequence[SelectorNode]) -> bool:
     literals = [node.literal for part in conditions for node in _walk(part) if node.kind in ("text", "number")]
     if len(literals) > MAX_LITERALS:
         return True

@@ -50,7 +50,7 @@ _AFTER_PARAMETERS: dict[str, Evaluate] = {
     },
 }
 _NOT_KEPT = re.compile(r"JMS(DeliveryMode|Redelivered|DeliveryTime|ActiveMQ\w+|XProducerTXID)|AMQ(Durable|Size)")
-_READY = frozenset({str, int, bool, type(None)})
+_COMPARABLE_TYPES = frozenset({str, int, bool, type(None)})
 
 
 def problem_with(name: str, *, is_quoted: bool) -> str | None:
@@ -78,7 +78,7 @@ def reader(name: str) -> Evaluate:
         value = before(message) if before else None
         if value is None:
             value = message.parameters.get(name, after(message) if after else default)
-        return value if type(value) in _READY else _comparable(value)
+        return value if type(value) in _COMPARABLE_TYPES else _comparable(value)
 
     return read
 

@@ -13,13 +13,13 @@ MAX_DEPTH = 100
 Kind = Literal["condition", "number", "text", "name"]  # a name has whichever type the message gives it
 
 
-class Node(NamedTuple):
+class SelectorNode(NamedTuple):
     evaluate: Evaluate
     kind: Kind
     at: int  # where it starts in the filter's text
     depth: int = 0
     operator: str = ""
-    operands: tuple["Node", ...] = ()
+    operands: tuple["SelectorNode", ...] = ()
     literal: Any = None
     name: str = ""
     is_quoted: bool = False
@@ -29,48 +29,52 @@ def fault(problem: str, at: int) -> ValueError:
     return ValueError(f"{problem} at column {at + 1}")
 
 
-def literal(value: Any, kind: Kind, at: int) -> Node:
-    return Node(lambda message: value, kind, at, literal=value)
+def literal(value: Any, kind: Kind, at: int) -> SelectorNode:
+    return SelectorNode(lambda message: value, kind, at, literal=value)
 
 
-def over(symbol: str, evaluate: Evaluate, kind: Kind, *operands: Node) -> Node:
+def operation_node(symbol: str, evaluate: Evaluate, kind: Kind, *operands: SelectorNode) -> SelectorNode:
     depth = 1 + max(operand.depth for operand in operands)
     if depth > MAX_DEPTH:
         raise fault(f"nested deeper than {MAX_DEPTH} levels", operands[-1].at)
-    return Node(evaluate, kind, operands[0].at, depth, symbol, operands)
+    return SelectorNode(evaluate, kind, operands[0].at, depth, symbol, operands)
 
 
-def binary(symbol: str, operation: Callable[[Any, Any], Any], kind: Kind, left: Node, right: Node) -> Node:
+def binary(
+    symbol: str, operation: Callable[[Any, Any], Any], kind: Kind, left: SelectorNode, right: SelectorNode
+) -> SelectorNode:
     first, second = left.evaluate, right.evaluate
 
     def evaluate(message: Message) -> Any:
         a, b = first(message), second(message)
         return None if a is None or b is None else operation(a, b)
 
-    return over(symbol, evaluate, kind, left, right)
+    return operation_node(symbol, evaluate, kind, left, right)
 
 
-def predicate(symbol: str, holds: Callable[[Any], bool], operand: Node, *literals: Node) -> Node:
+def predicate(
+    symbol: str, holds: Callable[[Any], bool], operand: SelectorNode, *literals: SelectorNode
+) -> SelectorNode:
     """A test of one value, which is unknown if that value is NULL. `literals` are those that `holds` compares with."""
     inner = operand.evaluate
 
     def evaluate(message: Message) -> bool | None:
         return None if (value := inner(message)) is None else holds(value)
 
-    return over(symbol, evaluate, "condition", operand, *literals)
+    return operation_node(symbol, evaluate, "condition", operand, *literals)
 
 
-def condition(node: Node) -> Node:
+def condition(node: SelectorNode) -> SelectorNode:
     if node.kind not in ("condition", "name"):
         raise fault("expected a condition", node.at)
     return node if node.kind == "condition" else predicate("IS TRUE", needs_truth, node)
 
 
-def negated(negation: object, node: Node) -> Node:
+def negated(negation: object, node: SelectorNode) -> SelectorNode:
     return predicate("NOT", operator.not_, condition(node)) if negation else node
 
 
-def junction(symbol: Literal["AND", "OR"], nodes: Sequence[Node]) -> Node:
+def junction(symbol: Literal["AND", "OR"], nodes: Sequence[SelectorNode]) -> SelectorNode:
     conditions = [condition(node) for node in nodes]
     tests, decisive = [node.evaluate for node in conditions], symbol == "OR"
 
@@ -84,4 +88,4 @@ def junction(symbol: Literal["AND", "OR"], nodes: Sequence[Node]) -> Node:
                 return decisive
         return result
 
-    return over(symbol, evaluate, "condition", *conditions)
+    return operation_node(symbol, evaluate, "condition", *conditions)

@@ -12,14 +12,24 @@ from typing import Any
 from bridge import transports
 from bridge.common import secrets
 from bridge.common.settings import Settings, variable_in
-from bridge.config.faults import Faults, did_you_mean
+from bridge.config.faults import FaultCollector, did_you_mean
 from bridge.config.files import read_text
 from bridge.config.ineffective import check_effects
-from bridge.config.model import ALERTS, Alerts, Config, Daemon, Rule, RuleSettings, Store, Topic, TopicSettings
-from bridge.config.queues import Queues
+from bridge.config.model import (
+    ALERTS,
+    AlertSettings,
+    Config,
+    DaemonSettings,
+    Rule,
+    RuleSettings,
+    Store,
+    Topic,
+    TopicSettings,
+)
+from bridge.config.queues import QueueResolver
 from bridge.config.relations import check_relations
-from bridge.config.rules import Rules
-from bridge.config.server import Server
+from bridge.config.rules import RuleResolver
+from bridge.config.server import ServerSettings
 from bridge.config.urls import url_problem
 from bridge.errors import ConfigError
 from bridge.tasks.base import Action
@@ -37,7 +47,7 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
     """Raises ConfigError. `thorough` also looks for what the config refers to: secrets, files, modules, programs."""
     path = Path(path).absolute()
     document = _read(path)
-    faults = Faults(path.parent)
+    faults = FaultCollector(path.parent)
     faults.unknown("", document, TABLES)
     tables = {
         name: faults.entries(name, document.get(name, {}), _INNER_TABLES)
@@ -51,11 +61,11 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
         faults.add("store.url", problem)
         store = usual
 
-    queues = Queues(faults, tables["connections"], store.url)
+    queues = QueueResolver(faults, tables["connections"], store.url)
     for name, table in tables["queues"].items():
         queues.add(name, f"queues.{name}", table)
     topics = {name: _topic(name, table, queues, faults) for name, table in tables["topics"].items()}
-    rules = Rules(faults, queues, topics, tables["defaults"])
+    rules = RuleResolver(faults, queues, topics, tables["defaults"])
     for name, table in tables["rules"].items():
         rules.add(name, table)
     rules.link_dead_letters()
@@ -63,20 +73,20 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
     config = Config(
         path,
         store,
-        faults.validate(Daemon, tables["daemon"], "daemon") or Daemon(),
-        faults.validate(Alerts, tables["alerts"], "alerts") or Alerts(),
-        faults.validate(Server, tables["server"], "server") or Server(),
+        faults.validate(DaemonSettings, tables["daemon"], "daemon") or DaemonSettings(),
+        faults.validate(AlertSettings, tables["alerts"], "alerts") or AlertSettings(),
+        faults.validate(ServerSettings, tables["server"], "server") or ServerSettings(),
         queues.found,
         {name: topic for name, topic in topics.items() if topic},
         rules.found,
     )
     check_relations(config, faults, [*queues.tables, *topics])
-    for key, url in _urls(config, rules.parts):
+    for key, url in _urls(config, rules.actions):
         if problem := url_problem(url, resolve=thorough):
             faults.add(key, problem)
     if thorough:
         check_effects(config, faults, tables["rules"], queues.tables)
-        faults.lines |= dict.fromkeys(_missing(config, rules.parts))
+        faults.lines |= dict.fromkeys(_reference_faults(config, rules.actions))
     faults.raise_any()
     return config
 
@@ -117,7 +127,7 @@ def _urls(config: Config, actions: list[Action]) -> list[tuple[str, secrets.Url]
     return list(dict.fromkeys((url.key, url) for part in parts for _, url in part if type(url) is secrets.Url))
 
 
-def _topic(name: str, table: dict[str, Any], queues: Queues, faults: Faults) -> Topic | None:
+def _topic(name: str, table: dict[str, Any], queues: QueueResolver, faults: FaultCollector) -> Topic | None:
     key = f"topics.{name}"
     settings = faults.validate(TopicSettings, table, key)
     if name in queues.tables:
@@ -126,11 +136,11 @@ def _topic(name: str, table: dict[str, Any], queues: Queues, faults: Faults) -> 
     for subscription, own in written.items() if isinstance(written, dict) else ():
         if variable := variable_in(subscription):
             faults.add(f"{key}.subscriptions", f"{variable} is not filled in inside a subscription's name")
-        clocks = {word: value for word, value in own.items() if word != "filter"} if settings else {}
+        age_limits = {word: value for word, value in own.items() if word != "filter"} if settings else {}
         declared = queues.found.get(subscription)
         if declared is None:
-            queues.add(subscription, f"{key}.subscriptions.{subscription}", clocks)
-        elif declared.url != queues.store_url or declared.name != subscription or clocks:
+            queues.add(subscription, f"{key}.subscriptions.{subscription}", age_limits)
+        elif declared.url != queues.store_url or declared.name != subscription or age_limits:
             faults.add(
                 f"{key}.subscriptions.{subscription}", "is a database queue of that name, declared elsewhere too"
             )
@@ -152,17 +162,17 @@ def unresolved(found: Iterable[secrets.Secret]) -> list[str]:
 
 def code_faults(rules: Iterable[Rule]) -> list[str]:
     """The modules, programs and certificates that the rules' steps and tasks lack."""
-    return _lacking(part for rule in rules for part in (*rule.steps, rule.target) if isinstance(part, Action))
+    return _action_faults(part for rule in rules for part in (*rule.steps, rule.target) if isinstance(part, Action))
 
 
-def _lacking(actions: Iterable[Action]) -> list[str]:
+def _action_faults(actions: Iterable[Action]) -> list[str]:
     distinct = {(part.key, repr(part)): part for part in actions}  # each may cost a process; for_each repeats them
     return [fault for part in distinct.values() for fault in part.faults()]
 
 
-def _missing(config: Config, actions: list[Action]) -> list[str]:
+def _reference_faults(config: Config, actions: list[Action]) -> list[str]:
     parts: list[Settings] = [config.store, config.server, *config.queues.values(), *actions]
-    faults = unresolved(secret for part in parts for secret in part.secrets()) + _lacking(actions)
+    faults = unresolved(secret for part in parts for secret in part.secrets()) + _action_faults(actions)
     faults += config.server.faults()
     for queue in config.queues.values():
         if tls := getattr(queue, "tls", None):
