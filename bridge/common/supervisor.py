@@ -14,14 +14,7 @@ T = TypeVar("T")
 
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     """The thread does not keep the process from ending. If `work` raises, `Supervisor.check` ends the process."""
-
-    def run() -> None:
-        try:
-            work()
-        except SystemExit as error:  # Python ends a thread silently on this one
-            raise RuntimeError(f"SystemExit: {error.code}") from error
-
-    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread = threading.Thread(target=work, name=name, daemon=True)
     thread.start()
     return thread
 

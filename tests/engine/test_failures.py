@@ -229,5 +229,5 @@ def test_a_message_that_is_adopted_twice_is_one_row(site):
     with site.api() as bridge:
         rows = RowSource(Lease(bridge.context.writing.store, "test"), Reading("IN", "IN"))
         for _ in range(2):
-            RetryRows(rows, keep=60).adopt([Delivery(Message(b"poison", hops=1), identity="ID:1")])
+            RetryRows(rows, keep=60).add_untried([Delivery(Message(b"poison", hops=1), identity="ID:1")])
     assert len(site.peek("IN")) == 1

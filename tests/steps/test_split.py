@@ -165,7 +165,8 @@ def configure(site, *settings):
 
 def test_try_shows_each_child(site):
     configure(site)
-    shown = site.json("try", "lines", "--jsonl", site.write("sample.jsonl", '{"body": ["a", "b"]}'))
+    site.write("sample.jsonl", '{"body": ["a", "b"]}')
+    shown = site.json("try", "lines", "--jsonl", "sample.jsonl")
     assert [(row["message"]["body"], row["message"]["parameters"]["split_index"]) for row in shown] == [
         ("a", 0),
         ("b", 1),
