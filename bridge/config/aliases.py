@@ -1,4 +1,7 @@
-"""Corrects a config once it is known that some of its queues' URLs name the store's own database."""
+"""Corrects a config in which a queue's URL is another spelling of the store's, such as another name of its host.
+
+Only a connection to both can tell, so this happens after loading.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace

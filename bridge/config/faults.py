@@ -16,8 +16,9 @@ Model = TypeVar("Model", bound=BaseModel)
 _EXPECTED = {"dict": "a table", "model": "a table", "list": "a list", "tuple": "a list", "string": "text in quotes"}
 _EXPECTED |= {"int": "a whole number", "float": "a number", "bool": "true or false"}
 _BOUNDS = {"greater_than": "more than", "greater_than_equal": "at least", "less_than_equal": "at most"}
-_UNION_BRANCH = re.compile(r"bool|int|str|function-.*\]")
-# Keys that other tools have, or that belong a level down.
+_UNION_BRANCH = re.compile(r"bool|int|str|function-.*\]")  # pydantic ends an error's path with the union's member
+# Keys that users bring from other tools, or put in the wrong table. Each has the key of ours that the table must
+# allow for the advice to apply, and that advice.
 _ADVICE = {
     **dict.fromkeys(("source", "input"), ("from", "did you mean 'from'?")),
     **dict.fromkeys(("destination", "dest", "target", "output"), ("to", "did you mean 'to'?")),
@@ -34,6 +35,7 @@ _ADVICE = {
 
 
 def did_you_mean(word: object, choices: Iterable[str], *, or_list: bool = False) -> str:
+    """A hint to append to a fault, or "". With `or_list`, it lists the choices if none is close."""
     lowered = {choice.lower(): choice for choice in choices}
     if close := get_close_matches(str(word).lower().replace("-", "_")[:200], lowered, 1, 0.65):
         return f"; did you mean {lowered[close[0]]!r}?"
@@ -41,7 +43,7 @@ def did_you_mean(word: object, choices: Iterable[str], *, or_list: bool = False)
 
 
 def name_problem(name: str) -> str | None:
-    """The store keeps some names for rows of its own."""
+    """Why this cannot name a table of the config, if so. The store keeps some names for rows of its own."""
     if name.isprintable() and 0 < len(name) <= 200 and not re.search("^bridge:|^dead:|/staged$", name):
         return None
     rule = "use 1 to 200 printable characters, with no bridge: or dead: in front and no /staged at the end"
@@ -54,7 +56,7 @@ def _unknown_key(name: str, known: list[str]) -> str:
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:
-    """The keys that users may write."""
+    """The keys that users may write. A field without a description is one that the loader sets."""
     return [field.alias or name for name, field in model.model_fields.items() if field.description]
 
 
@@ -72,7 +74,7 @@ def _model_at(model: type[BaseModel], path: Iterable[Any]) -> type[BaseModel]:
 
 
 def _name_secrets(value: Any, key: str) -> None:
-    """Gives the secrets of inner tables their whole key, which their validators cannot know."""
+    """Tells each secret in an inner table its whole config key, for errors. Its validator knew only the last part."""
     for name, inner in value if isinstance(value, BaseModel) else value.items() if isinstance(value, dict) else ():
         if isinstance(inner, Secret):
             object.__setattr__(inner, "key", f"{key}.{name}")
@@ -82,7 +84,7 @@ def _name_secrets(value: Any, key: str) -> None:
 class FaultCollector:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.lines: dict[str, None] = {}  # in order, and once each: a table that many rules share is met many times
+        self.lines: dict[str, None] = {}  # an ordered set, since a table that rules share is checked many times
 
     def add(self, key: str, problem: str) -> None:
         self.lines[f"{key}: {problem}"] = None
@@ -98,7 +100,11 @@ class FaultCollector:
         return {}
 
     def entries(self, key: str, value: Any, own_keys: Iterable[str]) -> dict[str, Any]:
-        """The named tables under [key], without those that cannot be what was meant."""
+        """The named tables under [key]. Those that are malformed are reported and left out.
+
+        `own_keys` are the inner tables that an entry may have. An entry with only other inner tables comes from a
+        name with an unquoted dot, as in [queues.orders.eu].
+        """
         found = {}
         for name, table in self.table(key, value, of_tables=True).items():
             if not isinstance(table, dict):
@@ -122,7 +128,10 @@ class FaultCollector:
     def validate(
         self, model: type[Model], table: Any, key: str, owner: Callable[[str], str] | None = None, **context: Any
     ) -> Model | None:
-        """`owner` gives the key of the table that a field came from, where tables were merged."""
+        """The table as settings, or None once its faults are noted.
+
+        Where tables were merged, `owner` gives the key of the table that a field came from.
+        """
         try:
             settings = model.model_validate(table, context={"folder": self.folder, "key": key, **context})
             for name, value in settings:

@@ -11,9 +11,10 @@ _AGE_KEYS = ("overdue_after", "expire_after", "on_expiry")
 
 
 def check_effects(config: Config, faults: FaultCollector, rules: dict[str, Any], queues: dict[str, Any]) -> None:
-    """For `check` alone, since these do no harm to a running rule.
+    """Only `check` reports these, since they do no harm to a running rule.
 
-    `rules` and `queues` are the tables as written. An inherited key may serve elsewhere, so it passes.
+    `rules` and `queues` are the tables as written. A key that comes from [defaults] or a connection is not reported,
+    because it may have an effect on another rule or queue.
     """
     sources = [rule.source for rule in config.rules.values()]
     for rule in config.rules.values():
@@ -34,7 +35,7 @@ def check_effects(config: Config, faults: FaultCollector, rules: dict[str, Any],
 
 
 def _check_dedupe(rule: Rule, written: dict[str, Any], faults: FaultCollector) -> None:
-    """A rule with an order or a clock passes its messages through the store, which does drop the duplicates."""
+    """An ordered rule, or one with an age limit, passes its messages through the store, which drops duplicates."""
     has_age_limit = rule.source and (rule.source.overdue_after or rule.source.expire_after)
     if written.get("dedupe") == "id" and rule.settings.mode == "shared" and not has_age_limit:
         faults.add(f"{rule.key}.dedupe", "has no effect on a copy to a broker; copy through a database queue")

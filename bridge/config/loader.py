@@ -55,11 +55,13 @@ def load(path: str | os.PathLike[str], *, thorough: bool = False) -> Config:
         else faults.table(name, document.get(name, {}))
         for name in TABLES
     }
-    usual = Store.model_validate({"url": "sqlite:///bridge.db"}, context={"folder": path.parent, "key": "store"})
-    store = faults.validate(Store, {"url": usual.url, **tables["store"]}, "store") or usual
+    default_store = Store.model_validate(
+        {"url": "sqlite:///bridge.db"}, context={"folder": path.parent, "key": "store"}
+    )
+    store = faults.validate(Store, {"url": default_store.url, **tables["store"]}, "store") or default_store
     if problem := _store_problem(store.url):
         faults.add("store.url", problem)
-        store = usual
+        store = default_store
 
     queues = QueueResolver(faults, tables["connections"], store.url)
     for name, table in tables["queues"].items():
@@ -148,7 +150,7 @@ def _topic(name: str, table: dict[str, Any], queues: QueueResolver, faults: Faul
 
 
 def unresolved(found: Iterable[secrets.Secret]) -> list[str]:
-    """A fault for each secret that cannot be had, and each URL that is none."""
+    """A fault for each secret whose variable or file is missing, and for each URL that is malformed."""
     faults = set()
     for secret in set(found):
         try:
@@ -166,7 +168,7 @@ def code_faults(rules: Iterable[Rule]) -> list[str]:
 
 
 def _action_faults(actions: Iterable[Action]) -> list[str]:
-    distinct = {(part.key, repr(part)): part for part in actions}  # each may cost a process; for_each repeats them
+    distinct = {(part.key, repr(part)): part for part in actions}  # a check can start a process, so none is repeated
     return [fault for part in distinct.values() for fault in part.faults()]
 
 
@@ -184,7 +186,7 @@ def _reference_faults(config: Config, actions: list[Action]) -> list[str]:
 
 
 def housekeeping_rules(config: Config) -> list[Rule]:
-    """Rules that nobody wrote: one fans out rows inserted under each topic's name, and one sends the alerts on."""
+    """The built-in rules: one for each topic, which routes the rows inserted under its name, and one for alerts."""
     retry = {"attempts": "unlimited"}
     settings = RuleSettings.model_validate({"retry": retry})
     made = [

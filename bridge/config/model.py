@@ -36,7 +36,7 @@ class Store(Settings):
     lease: Duration = Field(6.0, ge=1, description="Silence after which others take over an instance's work")
 
     def location(self) -> str:
-        """Which database it is now, whatever the login."""
+        """The database's address, with variables filled in and without the login."""
         return repr(self.url.address())
 
 
@@ -99,7 +99,11 @@ class Topic:
 
 @dataclass(frozen=True)
 class Rule:
-    """`queue` is the name under which the store keeps its rows. With `dead_of`, it reads other queues' dead letters."""
+    """A [rules.NAME] table, or one item of its `for_each`, with its names resolved.
+
+    `queue` is the name under which the store keeps the rule's rows. A rule that reads dead letters has no `source`, and
+    `dead_of` is the name under which the store keeps those.
+    """
 
     name: str
     key: str
@@ -123,14 +127,14 @@ class Rule:
                 yield from part.secrets()
 
     def references(self) -> Iterator[str]:
-        """What its variables and files hold now, also those that are no secrets."""
+        """The present value of each ${...} in the rule's tables, so that a reload can tell that one has changed."""
         for reference in secrets.REFERENCE.finditer(self.text):
             with suppress(ValueError):  # a command's arguments may look like references
                 yield secrets.expand(reference[0], self.folder)
 
 
 def staged(queue: str) -> str:
-    """Where the store keeps a queue's messages that were taken in for their order or their clocks."""
+    """The name under which the store keeps the messages that it has taken in to order them or watch their age."""
     return f"{queue}/staged"
 
 
@@ -155,7 +159,7 @@ class Config:
         return isinstance(queue, DatabaseQueue) and queue.url == self.store.url
 
     def outside_urls(self, queues: Iterable[object]) -> list[secrets.Url]:
-        """The databases of those of these that are database queues, except for the store."""
+        """The URLs of the database queues among `queues`, except for those in the store."""
         return list(dict.fromkeys(q.url for q in queues if isinstance(q, DatabaseQueue) and not self.in_store(q)))
 
     def stored_as(self, name: str) -> str:

@@ -23,12 +23,14 @@ class UnresolvedQueue(Queue):
 
 
 class QueueResolver:
+    """Turns queues' tables into the settings of their transports. `found` has those without faults."""
+
     def __init__(self, faults: FaultCollector, connections: dict[str, Any], store_url: secrets.Url) -> None:
         self.faults = faults
         self.store_url = store_url
         self.connections = connections
         self.found: dict[str, Queue] = {}
-        self.tables: dict[str, Any] = {}  # as written, for those with faults too
+        self.tables: dict[str, Any] = {}  # each queue's table and its connection's, as written, even if faulty
         for name, table in self.connections.items():
             if "url" in table:
                 self._build(f"connections.{name}", "", {"connection": name})
@@ -42,7 +44,7 @@ class QueueResolver:
         return queue
 
     def add_inline(self, key: str, table: dict[str, Any]) -> str | None:
-        """Adds a queue that a rule spells out, and returns the name that it gets."""
+        """Adds a queue that is written inside a rule, and returns the name that it gets."""
         label = next((table[word] for word in ("name", "topic", "exchange") if isinstance(table.get(word), str)), None)
         if not label:
             self.faults.add(f"{key}.name", "is required for a queue written in place")
@@ -53,7 +55,7 @@ class QueueResolver:
         if name in self.tables and self.tables[name][0] != table:
             if table == {"name": name} and getattr(self.found.get(name), "url", None) == self.store_url:
                 return name
-            name = f"{name}#{key}"  # the same place with other settings
+            name = f"{name}#{key}"  # another rule has the same queue with other settings
         return name if name in self.found or self.add(name, key, table, label) else None
 
     def _build(self, key: str, label: str, table: dict[str, Any]) -> Queue | None:

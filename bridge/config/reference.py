@@ -30,7 +30,7 @@ def _each(schema: Schema) -> Schema:
 
 
 def schema_of(model: type[BaseModel]) -> Schema:
-    """With its inner tables in place, no nulls since TOML has none, and defaults as users write them."""
+    """The model's schema, with inner tables inlined, no nulls (TOML has none), and defaults as users write them."""
     whole = model.model_json_schema()
 
     def plain(schema: Schema) -> Schema:
@@ -56,7 +56,7 @@ def schema_of(model: type[BaseModel]) -> Schema:
 
 
 def _queue_keys() -> Schema:
-    """Those of every transport, since a queue that names a connection does not show which it has."""
+    """The keys of all transports together, since a queue that names a connection does not show its transport."""
     keys: Schema = {}
     for kind in dict.fromkeys(filter(None, map(transports.transport, transports.installed()))):
         for name, schema in schema_of(kind)["properties"].items():

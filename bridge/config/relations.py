@@ -69,7 +69,10 @@ def _lacking_for_order(source: Queue) -> str:
 
 
 def _check_cycles(config: Config, faults: FaultCollector) -> None:
-    """Refuses a circle that every message would go round for ever. Where a step or filter may end it, hops do."""
+    """Refuses a cycle that every message would go round for ever.
+
+    A cycle with a step or a filter that may drop messages is allowed: the limit on hops ends it for the others.
+    """
     shown: dict[str, str] = {}
     feeders: dict[str, set[str]] = {}
 

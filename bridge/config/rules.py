@@ -36,11 +36,11 @@ def _fill(value: Any, item: str) -> Any:
 
 def _over_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     merged = defaults | own
-    retry, usual = own.get("retry"), defaults.get("retry")
-    if isinstance(retry, dict) and isinstance(usual, dict):
-        # A rule that chooses a schedule, or waits, leaves the default's other way behind.
+    retry, inherited = own.get("retry"), defaults.get("retry")
+    if isinstance(retry, dict) and isinstance(inherited, dict):
+        # A schedule and waits exclude each other, so a rule that sets one does not inherit the other.
         replaced = _WAITS if "schedule" in retry else ("schedule",) if retry.keys() & _WAITS else ()
-        merged["retry"] = {name: value for name, value in usual.items() if name not in replaced} | retry
+        merged["retry"] = {name: value for name, value in inherited.items() if name not in replaced} | retry
     if isinstance(retry := merged.get("retry"), dict) and "schedule" in retry and "timezone" in merged:
         merged["retry"] = {"timezone": merged["timezone"]} | retry
     if str(merged.get("mode")).lower() != "keyed" and "group_by" not in own:
@@ -49,6 +49,8 @@ def _over_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
 
 
 class RuleResolver:
+    """Turns rules' tables into Rule objects. `found` has those without faults."""
+
     def __init__(
         self, faults: FaultCollector, queues: QueueResolver, topics: Mapping[str, Topic | None], defaults: Any
     ) -> None:
@@ -59,8 +61,8 @@ class RuleResolver:
         if faults.validate(RuleSettings, self.defaults, "defaults") is None:
             self.defaults = {}
         self.found: dict[str, Rule] = {}
-        self.names: set[str] = set()  # of those with faults too
-        self.actions: list[Action] = []  # their steps and tasks
+        self.names: set[str] = set()  # of all rules, even faulty ones
+        self.actions: list[Action] = []  # the steps and tasks of all rules, for `check` to look for their code
 
     def add(self, name: str, table: Any) -> None:
         key = f"rules.{name}"
@@ -147,7 +149,9 @@ class RuleResolver:
     def _queue(self, key: str, written: Any) -> str | None:
         if isinstance(written, dict):
             return self.queues.add_inline(key, written)
-        if isinstance(written, str) and "://" in written and written not in self.queues.found:  # may hold a password
+        if (
+            isinstance(written, str) and "://" in written and written not in self.queues.found
+        ):  # never quote it: it may hold a password
             self.faults.add(key, 'expected a queue\'s name, or { url = "...", name = "..." }')
             return None
         if not isinstance(written, str):
@@ -165,11 +169,11 @@ class RuleResolver:
         return written if isinstance(written, str) and written in self.queues.found else None
 
     def _action(self, kinds: Mapping[str, type[ActionT]], table: Any, key: str) -> ActionT | None:
-        """A task or a step: one of its keys tells which."""
+        """The settings of a task or a step. The table must have exactly one key of `kinds`, which picks the class."""
         named = [name for name in kinds if isinstance(table, dict) and name in table]
         if len(named) == 1:
             part = known = self.faults.validate(kinds[named[0]], table, key)
-            if part is None and named == ["python"]:  # the other keys have no say in whether the function is there
+            if part is None and named == ["python"]:  # `check` can still look for the function
                 known = self.faults.validate(kinds["python"], {"python": table["python"]}, key)
             self.actions += [known] if known else []
             return part

@@ -69,7 +69,7 @@ class ServerSettings(Settings):
     timeout: Duration = Field(30.0, gt=0, description="How long a request may stall, or wait to be confirmed")
 
     def faults(self) -> list[str]:
-        """In what the table refers to. Secrets that cannot be had at all are left to the caller."""
+        """What is wrong with the tokens' values and the certificate. The caller reports missing secrets."""
         faults: list[str] = []
         owners: dict[str, str] = {}
         for name, token in self.tokens.items():

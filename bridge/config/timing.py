@@ -30,7 +30,7 @@ def _zone(name: str) -> str:
     try:
         return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):
-        # Only places: the nearest abbreviation is another continent's, or has no summer time.
+        # Suggest only places. The closest abbreviation may be another continent's, or have no summer time.
         hint = did_you_mean(name, [zone for zone in sorted(available_timezones()) if "/" in zone and "Etc" not in zone])
         hint = hint or '; write a place, such as "Europe/Paris"'
         raise ValueError(f"unknown time zone {name!r}{hint}") from None

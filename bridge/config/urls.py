@@ -41,7 +41,7 @@ def url_problem(url: secrets.Url, *, resolve: bool = False) -> str | None:
 
 def _placeholder_problem(place: str, url: secrets.Url) -> str | None:
     try:
-        if "{" in secrets.mask(url.template):  # braces that come from a variable are meant
+        if "{" in secrets.mask(url.template):  # braces in the value of a variable are no mistake
             refuse_holes(place)
     except ValueError as error:
         return str(error)

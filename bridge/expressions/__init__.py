@@ -1,4 +1,4 @@
-"""JMESPath over a message, alone or as holes in a text. Numbers keep their digits. docs/steps.md has the rules."""
+"""JMESPath over a message, alone or as {holes} in a template. docs/steps.md has the rules."""
 
 from bridge.expressions.expression import NAMES, CompiledText, Expression, ExpressionField, Scope, json_body
 from bridge.expressions.numbers import as_text, read_json, write_json

@@ -13,7 +13,7 @@ from bridge.expressions.interpreter import interpreter, names_in, parse
 from bridge.expressions.numbers import as_json, read_json
 from bridge.message import Message, encoding_of
 
-Scope = dict[str, Any]  # the parts of one message read so far, for expressions that share them
+Scope = dict[str, Any]  # a cache of one message's fields as JSON, so that expressions parse its body once
 
 
 def json_body(message: Message) -> Any:
@@ -54,7 +54,7 @@ class CompiledText:
 
 
 def refuse_variables(value: Any) -> None:
-    """For expressions and filters, where '${REGION}' would be compared as it stands and never match."""
+    """Raises ValueError for a ${VARIABLE}. Expressions and filters do not fill one in, so it would never match."""
     if isinstance(value, str) and (variable := variable_in(value)):
         raise ValueError(f"{variable} is not filled in here; put it in a parameter with a set step, and name that")
 
@@ -109,7 +109,7 @@ class Expression(CompiledText):
 
 
 def _cause(error: Exception) -> str:
-    """jmespath puts the whole value in the text of a type error, and that may be huge or nested too deeply to print."""
+    """A short text for the error. That of a type error has the whole value, which may be too large to print."""
     from jmespath.exceptions import JMESPathTypeError
 
     if isinstance(error, JMESPathTypeError):

@@ -13,15 +13,15 @@ from bridge.expressions.numbers import EXACT, NUMBER, VerbatimDecimal, as_text, 
 from bridge.message import Message
 
 NAMES = Message.__struct_fields__
-QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`(?:\\.|[^`\\])*`"""  # a text, a name or a literal
+QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`(?:\\.|[^`\\])*`"""  # 'text', "name" or `JSON`
 
-# Nodes that hand the message to their first child only; the others see what that child picked.
+# In these kinds of node, only the first child sees the message. The later children see what the first one picked.
 _CHAINS = {"subexpression", "index_expression", "pipe", "projection", "value_projection", "filter_projection"}
 
 
 @cache
 def interpreter() -> Any:
-    """jmespath's, with Decimal as one more kind of number."""
+    """jmespath's interpreter, with functions that take Decimal as one more kind of number."""
     from jmespath import functions, visitor
 
     base: Any = functions.Functions
@@ -58,7 +58,7 @@ def _to_number(value: Any) -> int | Decimal | None:
 
 
 def _average(numbers: list[Any]) -> Decimal | None:
-    """Exact, unless its digits never end. Then it has 28, or ten more than the sum if that is longer."""
+    """The exact mean. One whose digits never end is rounded to 28, or to ten more than the sum has if that is more."""
     if not numbers:
         return None
     total = Decimal(sum(numbers))

@@ -12,12 +12,12 @@ from bridge.common import values
 
 NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 MAX_EXPONENT = 4000  # ceil(1e999999999) would fill the memory
-# Room for the sum of the largest number and the smallest. A result that would need rounding raises Inexact.
+# The precision suffices to add the largest number to the smallest. A result that would need rounding raises Inexact.
 EXACT = decimal.Context(prec=10_000, traps=[decimal.Inexact, decimal.InvalidOperation, decimal.DivisionByZero])
 
 
 class VerbatimDecimal(Decimal):
-    """A number that Decimal would spell differently, such as 0.00000001."""
+    """A number that keeps its text, because Decimal would spell it differently: 0.00000001 as 1E-8."""
 
     text: str
 

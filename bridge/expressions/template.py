@@ -23,7 +23,7 @@ class Template(CompiledText):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.texts = [""]  # one more than the holes, which lie between them
+        self.texts = [""]  # the fixed text before, between and after the holes
         self.holes: list[Expression] = []
         at = 0
         while brace := _BRACE.search(text, at):
@@ -68,12 +68,12 @@ class Template(CompiledText):
 
 
 def double_braces(text: str) -> str:
-    """So that a Template finds no hole in it."""
+    """Escapes the braces of the text, so that a Template finds no hole in it."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def expanded_template(value: Any, info: ValidationInfo) -> Template:
-    """${VAR} is filled in at once, and what it holds is never a hole."""
+    """A template from the config. Each ${VAR} is filled in now, and braces in its value make no hole."""
 
     def fill(reference: re.Match[str]) -> str:
         return double_braces(secrets.expand(reference[0], folder_of(info)))

@@ -56,11 +56,11 @@ class Queue(Settings):
     key: SkipJsonSchema[str] = ""  # the table that holds the url, such as "connections.merlin"; errors start with it
 
     def source(self, context: TransportContext) -> Source:
-        """Does no I/O."""
+        """Builds the source of one rule. It does no I/O: connecting is for `Source.open`."""
         raise BridgeError(f"{self.key}: this transport cannot be a source")
 
     def destination(self, context: TransportContext) -> Destination:
-        """Does no I/O."""
+        """Builds the destination of one rule or command. It does no I/O: connecting is for `Destination.open`."""
         raise BridgeError(f"{self.key}: this transport cannot be a destination")
 
     def peek(self, context: TransportContext) -> Iterator[Message]:
@@ -100,7 +100,7 @@ class Queue(Settings):
         return None
 
     def place(self, role: Role) -> str:
-        """Equal for two queues that are the same thing in that role; finds competing rules and cycles."""
+        """A text that is equal for two queues that are one in that role. `check` finds rivals and cycles by it."""
         return f"{self.url} {self.name}"
 
     @property

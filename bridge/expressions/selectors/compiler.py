@@ -99,7 +99,7 @@ def _name_or_text(node: SelectorNode) -> SelectorNode:
 def _compare_with_literals(
     node: SelectorNode, literals: Sequence[SelectorNode], test: Callable[[SelectorNode], SelectorNode]
 ) -> SelectorNode:
-    """Applies a test that compares the node with literals. An address passes in its own form or in that of JMS."""
+    """Builds a test of the node against literals. An address matches as it is, or as JMS spells it: queue://Q."""
     texts = [other.literal for other in literals if other.kind == "text"]
     if node.name and node.kind == "number" and any(operators.as_number(text) is None for text in texts):
         raise fault("a difference is compared with text (a name with a hyphen goes in double quotes)", node.at)
@@ -141,7 +141,7 @@ def _calculation(symbol: str, left: SelectorNode, right: SelectorNode) -> Select
 
 
 def _name_or_difference(name: str, difference: SelectorNode) -> SelectorNode:
-    """`x-retries` is a subtraction in JMS, which has no such names. Here a message may have that parameter."""
+    """`x-retries` is the parameter of that name if the message has one, and otherwise a subtraction, as in JMS."""
     read, subtract = names.reader(name), difference.evaluate
 
     def evaluate(message: Message) -> Any:

@@ -52,7 +52,7 @@ def _only_name(condition: SelectorNode) -> str | None:
     if len(names) > 1 or orders_text or any(node.operator not in _SIMPLE for node in nodes):
         return None
     name = names.pop()
-    # A parameter of the same name cannot stand in for these in a trial.
+    # A trial sets a parameter of that name, and for these names the filter would read something else.
     return None if name in ("", "body", *ADDRESSES) or JMS_FIELDS.get(name) == "attempt" else name
 
 

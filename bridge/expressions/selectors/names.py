@@ -10,7 +10,7 @@ from typing import Any
 
 from bridge.message import Message, to_millis
 
-Evaluate = Callable[[Message], Any]  # None is NULL, and the third truth value
+Evaluate = Callable[[Message], Any]  # None stands for NULL, and for SQL's truth value "unknown"
 
 JMS_FIELDS = {
     "JMSMessageID": "id",
@@ -34,12 +34,14 @@ _UNSET = {"priority": 4, "timestamp": 0, "expires_at": 0, "group_seq": 0}
 JMS_DEFAULTS = {name: _UNSET[field] for name, field in JMS_FIELDS.items() if field in _UNSET}
 ADDRESSES = ("JMSDestination", "JMSReplyTo")
 
+# These names hide a parameter of the same name, unless their value is NULL.
 _BEFORE_PARAMETERS: dict[str, Evaluate] = {
     **{name: attrgetter(field) for name, field in JMS_FIELDS.items()},
     "OriginalQueueName": lambda message: message.origin and message.origin.queue,
     "OriginalUniqueID": lambda message: message.origin and message.origin.id,
     "JMSDestination": lambda message: message.origin and message.origin.destination,
 }
+# These names are used only if the message has no parameter of the same name.
 _AFTER_PARAMETERS: dict[str, Evaluate] = {
     **{field: attrgetter(field) for field in (*JMS_FIELDS.values(), "content_type", "content_encoding")},
     **{field: attrgetter(field) for field in ("hops", "is_text")},

@@ -34,6 +34,7 @@ def literal(value: Any, kind: Kind, at: int) -> SelectorNode:
 
 
 def operation_node(symbol: str, evaluate: Evaluate, kind: Kind, *operands: SelectorNode) -> SelectorNode:
+    """A node above its operands. Raises ValueError if that nests the filter too deeply."""
     depth = 1 + max(operand.depth for operand in operands)
     if depth > MAX_DEPTH:
         raise fault(f"nested deeper than {MAX_DEPTH} levels", operands[-1].at)
