@@ -1,12 +1,15 @@
 """The in-memory transport passes the suite, and no broken version of it does."""
 
+import re
 import time
 from dataclasses import replace
+from pathlib import Path
 from threading import Event
 from uuid import uuid4
 
 import pytest
 
+import bridge
 from bridge import ConfigError, Message
 from bridge.common.clock import Clock
 from bridge.config import load
@@ -45,6 +48,15 @@ def test_no_config_can_choose_it(tmp_path):
     (tmp_path / "bridge.toml").write_text('[queues.Q]\nurl = "memory://"')
     with pytest.raises(ConfigError, match="unknown scheme 'memory'"):
         load(tmp_path / "bridge.toml")
+
+
+def test_the_product_imports_nothing_that_is_for_tests():
+    package = Path(bridge.__file__).parent
+    for_tests = re.compile(r"^\s*(from|import) .*\b(pytest|testing|memory)\b", re.M)
+    importers = {
+        path.relative_to(package).parts[0] for path in package.rglob("*.py") if for_tests.search(path.read_text())
+    }
+    assert importers == {"testing"}
 
 
 def test_a_message_that_is_not_renewed_goes_to_another_reader():
