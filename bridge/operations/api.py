@@ -21,7 +21,7 @@ from bridge.operations.arguments import (
 )
 from bridge.operations.context import Context, shell_user
 from bridge.operations.post import Posters, prepare
-from bridge.operations.seek import Sought, seek
+from bridge.operations.seek import SeekResult, seek
 
 
 class Bridge:
@@ -93,7 +93,7 @@ class Bridge:
         control.set_paused(self.context, [rule], shell_user(), paused=False)
 
     @checked
-    def seek(self, rule: TextArgument, to: SeekTarget) -> Sought:
+    def seek(self, rule: TextArgument, to: SeekTarget) -> SeekResult:
         """Moves a Kafka rule's position to "earliest", "latest", a time, or a duration ago such as "2h"."""
         return seek(self.context, rule, to, shell_user())
 

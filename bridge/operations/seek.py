@@ -15,12 +15,12 @@ from bridge.transports.kafka import KafkaQueue
 CONFIRM_WITHIN = 15.0
 
 
-class Sought(NamedTuple):
+class SeekResult(NamedTuple):
     partitions: list[dict[str, Any]]  # each with its `partition`, the offsets `before` and `after`, and the `backlog`
     confirmed: bool  # False if an instance is running and has not followed yet
 
 
-def seek(context: Context, name: str, to: str | datetime, who: str) -> Sought:
+def seek(context: Context, name: str, to: str | datetime, who: str) -> SeekResult:
     rules = context.config.rules
     if (rule := rules.get(name)) is None:
         raise ConfigError(f"no rule is named {name!r}{did_you_mean(name, rules, or_list=True)}")
@@ -44,4 +44,4 @@ def seek(context: Context, name: str, to: str | datetime, who: str) -> Sought:
         {"partition": at.partition, "before": at.before, "after": at.after, "backlog": at.end - at.after}
         for at in moved
     ]
-    return Sought(partitions, followed or not is_running)
+    return SeekResult(partitions, followed or not is_running)

@@ -358,7 +358,7 @@ def test_rebalances_under_load_lose_nothing_and_keep_order(topic):
 
 
 def test_acks_for_a_revoked_partition_commit_nothing(topic, monkeypatch):
-    monkeypatch.setattr(member, "_HANDOVER", 0.1)
+    monkeypatch.setattr(member, "_REVOKE_TIMEOUT", 0.1)
     q = topic(2, options=QUICK)
     put(q, [{"value": b"x", "partition": n} for n in (0, 1)])
     first, second = q.source(), q.source()
@@ -375,7 +375,7 @@ def test_acks_for_a_revoked_partition_commit_nothing(topic, monkeypatch):
 
 
 def test_a_rebalance_while_paused_skips_and_repeats_nothing(topic, monkeypatch):
-    for constant, value in {"WINDOW": 8, "_PAUSE_AFTER": 0.1, "_HANDOVER": 0.1}.items():
+    for constant, value in {"WINDOW": 8, "_PAUSE_AFTER": 0.1, "_REVOKE_TIMEOUT": 0.1}.items():
         monkeypatch.setattr(member, constant, value)
     q = topic(2, options=QUICK)
     put(q, [{"value": body, "partition": n} for n in (0, 1) for body in numbers(50)])
@@ -492,7 +492,7 @@ def test_an_exclusive_standby_need_not_wait_for_the_session_of_a_killed_one(kafk
 
 def test_a_broker_that_goes_silent_is_down_on_both_sides(kafka, topic, monkeypatch, capfd):
     monkeypatch.setattr(cluster, "PING", 0.2)
-    monkeypatch.setattr(cluster, "PATIENCE", 1.5)
+    monkeypatch.setattr(cluster, "TIMEOUT", 1.5)
     q, woken = topic(), queue.SimpleQueue()
     with closing(q.source()) as source, writing(q) as (destination, reports):
         source.open(lambda: woken.put(True))

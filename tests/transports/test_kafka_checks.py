@@ -7,9 +7,9 @@ from confluent_kafka.admin import ResourceType as Resource
 from bridge.contracts import Delivery
 from bridge.errors import Unconfirmed
 from bridge.message import Message
-from bridge.transports.kafka import cluster, destination, keeper
+from bridge.transports.kafka import cluster, committer, destination
 from bridge.transports.kafka.checks import risks
-from bridge.transports.kafka.cluster import Topic
+from bridge.transports.kafka.cluster import TopicInfo
 from tests.brokers import certificates
 from tests.support import eventually, make_queue, reading
 from tests.transports.test_kafka import committed, plain, put, raised, writing
@@ -69,7 +69,7 @@ def test_check_names_each_missing_right_and_each_setting_that_discards(site, kaf
     ],
 )
 def test_settings_of_a_cluster_that_may_lose_confirmed_records(replicas, settings, risk):
-    (found,) = risks("t", Topic("id", [0], replicas, None), settings, [1, 2, 3])
+    (found,) = risks("t", TopicInfo("id", [0], replicas, None), settings, [1, 2, 3])
     assert risk in found
 
 
@@ -89,7 +89,7 @@ def test_a_fault_in_any_thread_is_an_outage_that_names_it(kafka, name, monkeypat
 
     source = q.source()
     with monkeypatch.context() as patch, reading(source):
-        patch.setattr(keeper.Keeper, "keep", broken)
+        patch.setattr(committer.Committer, "keep", broken)
         assert "kafka-consume: RuntimeError" in eventually(lambda: raised(lambda: source.take(0, 0)))
 
     with reading(source) as take:

@@ -13,9 +13,9 @@ from bridge.message import Message
 from bridge.store import enqueue
 from bridge.store.database import Database
 from bridge.store.positions import Position, Reader
-from bridge.transports.kafka.cluster import Span
+from bridge.transports.kafka.cluster import OffsetRange
 from bridge.transports.kafka.partition import Partition
-from bridge.transports.kafka.resume import marked, marker_of
+from bridge.transports.kafka.resume import commit_for, metadata_of
 
 READER = Reader("cluster", "group", "topic", "id")
 CUT = "Partition log truncation detected at offset 9 (leader epoch 0): broker end offset is {} (offset leader epoch 0)"
@@ -74,7 +74,7 @@ def test_the_position_never_passes_an_unsettled_record(order):
         position = partition.position()
         first_open = min(order[count:], default=6)
         assert position.offset == max(0, first_open * 2 - 1)
-        assert marker_of(marked(READER, 0, position)).position == position
+        assert metadata_of(commit_for(READER, 0, position)).position == position
 
 
 @pytest.mark.parametrize(("cut", "is_lost"), [(7, False), (5, True)])
@@ -83,6 +83,6 @@ def test_a_new_leader_within_transaction_markers_has_lost_no_record(cut, is_lost
     partition.settle([partition.take(6, 0)[0]])
     partition.reach_end(9)
     partition.out_of_range = CUT.format(cut)
-    partition.fit_into(Span(0, 20))
+    partition.fit_into(OffsetRange(0, 20))
     position = partition.position()
     assert (position.offset, position.reset_at > 0, position.skipped) == (cut, is_lost, 0)

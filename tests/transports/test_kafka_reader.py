@@ -16,7 +16,7 @@ from bridge.store import schema
 from bridge.store.database import Database
 from bridge.store.positions import Position, Reader
 from bridge.transports.context import TransportContext
-from bridge.transports.kafka.cluster import Span, connected
+from bridge.transports.kafka.cluster import OffsetRange, connected
 from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.partition import Partition
 from bridge.transports.kafka.seek import seek
@@ -274,7 +274,7 @@ def test_a_deleted_topic_raises_the_alert_before_it_is_made_again(topic, tmp_pat
 @pytest.mark.parametrize(("offset", "assigned_at", "lost"), [(2, 5, 3), (5, 5, 0), (9, 9, 0), (12, 9, 0)])
 def test_a_partition_is_never_assigned_outside_its_log(offset, assigned_at, lost):
     partition = Partition(Reader("cluster", "group", "topic", "id"), 0, Position(offset, leader_epoch=0), None)
-    partition.fit_into(Span(5, 9))
+    partition.fit_into(OffsetRange(5, 9))
     assert (partition.assign_at, partition.position().skipped) == (assigned_at, lost)
     assert partition.taken == offset + lost
 

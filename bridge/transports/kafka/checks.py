@@ -7,7 +7,7 @@ from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from bridge.common.display import span
 from bridge.errors import Down
 from bridge.transports.kafka.client import code
-from bridge.transports.kafka.cluster import NO_TOPIC, Topic, as_down, connected
+from bridge.transports.kafka.cluster import NO_TOPIC, TopicInfo, as_down, connected
 from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.settings import KafkaQueue
 
@@ -46,7 +46,7 @@ def check_destination(queue: KafkaQueue) -> list[str]:
         return risks(queue.name, topic, cluster.topic_settings(queue.name), cluster.brokers(queue.name))
 
 
-def risks(name: str, topic: Topic, settings: Mapping[str, str], brokers: list[int]) -> list[str]:
+def risks(name: str, topic: TopicInfo, settings: Mapping[str, str], brokers: list[int]) -> list[str]:
     """One line for each way in which the topic may lose a record that it has confirmed."""
     found = []
     if topic.replicas == 1 and len(brokers) > 1:

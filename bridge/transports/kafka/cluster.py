@@ -12,11 +12,11 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from bridge.errors import Down
 from bridge.transports.kafka.client import build, code, explain, start_thread
-from bridge.transports.kafka.group import Group
+from bridge.transports.kafka.group import GroupOffsets
 from bridge.transports.kafka.settings import KafkaQueue
 from bridge.transports.kit.connections import Shared
 
-PATIENCE = 9.0  # seconds of silence that make an outage
+TIMEOUT = 9.0  # seconds of silence that make an outage
 PING = 2.0  # seconds between signs of life, and the wait for each
 NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.LEADER_NOT_AVAILABLE)
 _HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS)
@@ -24,14 +24,14 @@ _SETTINGS_TIMEOUT = 3.0
 _FIRST, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
-class Span(NamedTuple):
+class OffsetRange(NamedTuple):
     """A run of offsets in one partition. `end` is the one after its last."""
 
     start: int
     end: int
 
 
-class Topic(NamedTuple):
+class TopicInfo(NamedTuple):
     id: str  # empty if the service has no topic ids
     partitions: list[int]
     replicas: int
@@ -46,7 +46,7 @@ class Cluster:
         self._cause: KafkaError | None = None
         self._all_down = self._has_controller = False
         self._closing = threading.Event()
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, GroupOffsets] = {}
         settings = {"error_cb": self._on_error, "allow.auto.create.topics": False}
         self._client: AdminClient | None = build(AdminClient, queue, settings)
         try:
@@ -88,7 +88,7 @@ class Cluster:
             self._cause = error
 
     def _connect(self) -> str:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not self._all_down and time.monotonic() < deadline:
             try:
                 return self._admin.cluster_id(0.05)
@@ -108,35 +108,35 @@ class Cluster:
                 heard, self._cause, self._all_down = time.monotonic(), None, False
             except KafkaException:
                 self._admin.poll(0)
-                if self._all_down or time.monotonic() - heard > PATIENCE:
+                if self._all_down or time.monotonic() - heard > TIMEOUT:
                     self.fault = self.fault or self._diagnose()
 
     def _diagnose(self) -> str:
         if self._cause is None and self._all_down:
             return "Kafka closed the connection: it is stopping, or this port needs tls or sasl"
         if self._cause is None:
-            return f"Kafka gave no answer for {PATIENCE:g} s"
+            return f"Kafka gave no answer for {TIMEOUT:g} s"
         headline = {KafkaError._AUTHENTICATION: "Kafka refused the login", KafkaError._SSL: "TLS with Kafka failed"}
         return f"{headline.get(self._cause.code(), 'Kafka is unreachable')}: {explain(self._cause)}"
 
     # The methods below raise KafkaException.
 
-    def confirm_id(self, topic: str, timeout: float = PATIENCE) -> None:
+    def confirm_id(self, topic: str, timeout: float = TIMEOUT) -> None:
         """Sets a fault if another cluster answers at the URL, so that every user reconnects and learns its id."""
         if (found := self._admin.list_topics(topic, timeout).cluster_id) and found != self.id:
             self._fail("another cluster has taken this one's place at the URL")
 
-    def partitions(self, topic: str, timeout: float = PATIENCE) -> list[int]:
+    def partitions(self, topic: str, timeout: float = TIMEOUT) -> list[int]:
         """Empty if the topic does not exist."""
         return _partitions(self._admin.list_topics(topic, timeout).topics[topic])
 
-    def topic(self, name: str, timeout: float = PATIENCE, *, rights: bool = False) -> Topic | None:
+    def topic(self, name: str, timeout: float = TIMEOUT, *, rights: bool = False) -> TopicInfo | None:
         """None if the topic does not exist."""
         if not self._has_controller:  # librdkafka asks the controller for a topic's id, and some services name none
             metadata = self._admin.list_topics(name, timeout)
             if metadata.controller_id not in metadata.brokers:
                 partitions = _partitions(metadata.topics[name])
-                return Topic("", partitions, 0, None) if partitions else None
+                return TopicInfo("", partitions, 0, None) if partitions else None
             self._has_controller = True
         asked = self._admin.describe_topics(
             TopicCollection([name]), request_timeout=timeout, include_authorized_operations=rights
@@ -148,7 +148,7 @@ class Cluster:
                 return None
             raise
         has_id = found.topic_id.get_most_significant_bits() or found.topic_id.get_least_significant_bits()
-        return Topic(
+        return TopicInfo(
             str(found.topic_id) if has_id else "",
             sorted(partition.id for partition in found.partitions),
             max((len(partition.replicas) for partition in found.partitions), default=0),
@@ -157,7 +157,7 @@ class Cluster:
 
     def brokers(self, topic: str) -> list[int]:
         """Their ids. Any topic will do: it only keeps the answer short."""
-        return sorted(self._admin.list_topics(topic, PATIENCE).brokers)
+        return sorted(self._admin.list_topics(topic, TIMEOUT).brokers)
 
     def topic_settings(self, topic: str) -> dict[str, str]:
         return self._settings(ConfigResource(ResourceType.TOPIC, topic))
@@ -174,36 +174,36 @@ class Cluster:
         return {name: entry.value for name, entry in entries.items() if entry.value is not None}
 
     def committed(
-        self, queue: KafkaQueue, partitions: list[int], timeout: float = PATIENCE
+        self, queue: KafkaQueue, partitions: list[int], timeout: float = TIMEOUT
     ) -> dict[int, TopicPartition]:
         """The group's commits, for the partitions that have one."""
-        answer = self._groups.setdefault(queue.group, Group()).read(queue, partitions, timeout)
+        answer = self._groups.setdefault(queue.group, GroupOffsets()).read(queue, partitions, timeout)
         return {found.partition: found for found in checked(answer) if found.offset >= 0}
 
     def commit(self, queue: KafkaQueue, offsets: list[TopicPartition]) -> bool:
         """Commits from outside the group. False if it has members, since Kafka then takes commits only from them."""
         try:
-            checked(self._groups.setdefault(queue.group, Group()).write(queue, offsets))
+            checked(self._groups.setdefault(queue.group, GroupOffsets()).write(queue, offsets))
         except KafkaException as error:
             if code(error) not in _HAS_MEMBERS:
                 raise
             return False
         return True
 
-    def spans(self, topic: str, partitions: list[int], timeout: float = PATIENCE) -> dict[int, Span]:
+    def ranges(self, topic: str, partitions: list[int], timeout: float = TIMEOUT) -> dict[int, OffsetRange]:
         """What each partition holds. Records of an open transaction count, since they still wait to be read."""
         firsts = self._offsets(topic, partitions, _FIRST, timeout)
         ends = self._offsets(topic, partitions, _END, timeout)
-        return {n: Span(firsts[n], ends[n]) for n in partitions}
+        return {n: OffsetRange(firsts[n], ends[n]) for n in partitions}
 
     def stable_ends(self, topic: str, partitions: list[int]) -> dict[int, int]:
         """The end of each partition, or the start of its oldest open transaction."""
-        return self._offsets(topic, partitions, _END, PATIENCE, IsolationLevel.READ_COMMITTED)
+        return self._offsets(topic, partitions, _END, TIMEOUT, IsolationLevel.READ_COMMITTED)
 
     def offsets_at(self, topic: str, partitions: list[int], millis: int) -> dict[int, int]:
         """The first record from that time on in each partition, or else its stable end."""
         ends = self.stable_ends(topic, partitions)  # asked first, or a record that arrives in between would be skipped
-        found = self._offsets(topic, partitions, OffsetSpec.for_timestamp(max(0, millis)), PATIENCE)
+        found = self._offsets(topic, partitions, OffsetSpec.for_timestamp(max(0, millis)), TIMEOUT)
         return {n: offset if offset >= 0 else ends[n] for n, offset in found.items()}
 
     def _offsets(

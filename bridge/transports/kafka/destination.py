@@ -14,9 +14,9 @@ from bridge.contracts import NOT_STARTED, Delivery, Destination, Done, Limits, O
 from bridge.errors import ConfigError, Down, Reject, Unconfirmed
 from bridge.message import MAX_BODY, Message
 from bridge.transports.kafka.client import code, explain
-from bridge.transports.kafka.cluster import PATIENCE, Cluster, as_down, connected
+from bridge.transports.kafka.cluster import TIMEOUT, Cluster, as_down, connected
 from bridge.transports.kafka.mapping import encode
-from bridge.transports.kafka.sender import Sender, sending
+from bridge.transports.kafka.producer import SharedProducer, sending
 from bridge.transports.kafka.settings import KafkaQueue
 
 _BATCH_BYTES = 1_000_000
@@ -68,7 +68,7 @@ class _Writer:
         self._alone: set[Delivery] = set()  # sent that way, so a refusal is about them
         self._confirmed: deque[Delivery] = deque()
         self._failed: deque[tuple[Delivery, KafkaError]] = deque()
-        self._single: Sender | None = None
+        self._single: SharedProducer | None = None
 
         if not cluster.partitions(queue.name):
             self._create()
@@ -81,16 +81,16 @@ class _Writer:
             self._limit = MAX_BODY  # it may fit once compressed
         settings = {} if "batch.size" in queue.options else {"batch.size": batch}
         self._sender = held.enter_context(self._sending(settings))
-        self._sender.producer.list_topics(queue.name, PATIENCE)
+        self._sender.producer.list_topics(queue.name, TIMEOUT)
 
-    def _sending(self, settings: dict[str, int]) -> AbstractContextManager[Sender]:
+    def _sending(self, settings: dict[str, int]) -> AbstractContextManager[SharedProducer]:
         return sending(self._queue, {"message.max.bytes": self._queue.max_message_size, **settings}, self._advance)
 
     def _create(self) -> None:
         """A producer's question about a topic creates it, if the broker is set to allow that."""
         deadline = time.monotonic() + _CREATION
         with self._sending({}) as sender:
-            while not sender.producer.list_topics(self._topic, PATIENCE).topics[self._topic].partitions:
+            while not sender.producer.list_topics(self._topic, TIMEOUT).topics[self._topic].partitions:
                 if time.monotonic() > deadline:
                     raise Down(f"{self._queue.key}: topic {self._topic} does not exist, and Kafka did not create it")
                 time.sleep(0.05)

@@ -16,7 +16,7 @@ _SETTINGS = {"enable.auto.commit": False, "isolation.level": "read_uncommitted",
 _PASSING = (KafkaError._TIMED_OUT, KafkaError._WAIT_COORD, KafkaError.NOT_COORDINATOR)
 
 
-class Group:
+class GroupOffsets:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # the driver lets one thread at a time into a consumer
         self._consumer: Consumer | None = None

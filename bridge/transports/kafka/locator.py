@@ -11,27 +11,27 @@ from bridge.store import positions
 from bridge.store.database import NoStore
 from bridge.store.positions import Past, Position, Reader, Saved
 from bridge.transports.context import TransportContext
-from bridge.transports.kafka.cluster import PATIENCE, Cluster, Span, Topic
-from bridge.transports.kafka.resume import marked, marker_of, reset, resume
+from bridge.transports.kafka.cluster import TIMEOUT, Cluster, OffsetRange, TopicInfo
+from bridge.transports.kafka.resume import commit_for, metadata_of, reset, resume
 from bridge.transports.kafka.settings import KafkaQueue
 
 STORE_TIMEOUT = 2.0  # seconds to wait for the store where reading can go on without it
 
 
-class Located(NamedTuple):
+class PartitionState(NamedTuple):
     """A reader in one partition."""
 
     position: Position
-    log: Span  # what the partition holds
+    log: OffsetRange  # what the partition holds
     stored: Position | None
     committed: Position | None  # by the group's commit, if that is ours
     is_foreign: bool  # another program made the group's commit: an operator's tool, or 0.1.0
     is_restored: bool  # the store has lost what it once saved
 
     @property
-    def unread(self) -> Span:
+    def unread(self) -> OffsetRange:
         start, end = self.log
-        return Span(self.position.offset if start <= self.position.offset <= end else start, end)
+        return OffsetRange(self.position.offset if start <= self.position.offset <= end else start, end)
 
 
 class Locator:
@@ -47,19 +47,19 @@ class Locator:
         self._saved: dict[Reader, Saved] = {}
         self._past: Past | None = None
 
-    def reader(self, cluster: Cluster, topic: Topic | None) -> Reader:
+    def reader(self, cluster: Cluster, topic: TopicInfo | None) -> Reader:
         return Reader(cluster.id, self.queue.group, self.queue.name, topic.id if topic else "")
 
     def locate(
-        self, cluster: Cluster, topic: Topic, timeout: float = PATIENCE, *, ask_store: bool = True
-    ) -> dict[int, Located]:
+        self, cluster: Cluster, topic: TopicInfo, timeout: float = TIMEOUT, *, ask_store: bool = True
+    ) -> dict[int, PartitionState]:
         """For each partition. Changes nothing."""
         reader = self.reader(cluster, topic)
         commits = cluster.committed(self.queue, topic.partitions, timeout)
-        markers = {n: marker for n, commit in commits.items() if (marker := marker_of(commit))}
+        markers = {n: marker for n, commit in commits.items() if (marker := metadata_of(commit))}
         is_fresh = ask_store and self._ask_store(reader, can_do_without=bool(markers))
         saved, past = self._saved.get(reader, Saved("", {})), self._past or Past()
-        logs = cluster.spans(reader.topic, topic.partitions, timeout)
+        logs = cluster.ranges(reader.topic, topic.partitions, timeout)
 
         foreign = commits.keys() - markers.keys()
         is_new = not (markers or past.in_cluster)
@@ -85,7 +85,7 @@ class Locator:
             else:
                 position = reset(commits[n].offset, Position(0))
             is_restored = is_fresh and committed is not None and saved.has_lost(n, committed)
-            located[n] = Located(position, logs[n], stored, committed, n in foreign, is_restored)
+            located[n] = PartitionState(position, logs[n], stored, committed, n in foreign, is_restored)
         return located
 
     def _ask_store(self, reader: Reader, *, can_do_without: bool) -> bool:
@@ -100,7 +100,7 @@ class Locator:
             )
         )
         try:
-            self._past, self._saved[reader] = asked.result(STORE_TIMEOUT if can_do_without else PATIENCE)
+            self._past, self._saved[reader] = asked.result(STORE_TIMEOUT if can_do_without else TIMEOUT)
         except NoStore:
             return False
         except (BridgeError, TimeoutError) as error:
@@ -110,7 +110,7 @@ class Locator:
             raise Down(f"only the store can tell where to read topic {reader.topic}: {cause}") from None
         return True
 
-    def begin(self, cluster: Cluster, topic: Topic | None) -> None:
+    def begin(self, cluster: Cluster, topic: TopicInfo | None) -> None:
         """Fixes where reading starts in partitions that have no position, before any of them is assigned.
 
         Otherwise, with start = "latest", each restart before the first record would skip to a newer end.
@@ -120,7 +120,7 @@ class Locator:
             raise Down(f"{self.queue.key}: {cluster.fault}")
         reader = self.reader(cluster, topic)
         self.require_id(topic)
-        self.tell_of_unread(reader)
+        self.alert_if_deleted(reader)
         if topic is None:  # all that the topic will ever hold is new
             self._begin_in_store(reader, {0: Position(0)})
             return
@@ -131,9 +131,9 @@ class Locator:
         if new or not any(at.stored for at in located.values()):
             saved = self._begin_in_store(reader, new)
         if new:
-            cluster.commit(self.queue, [marked(reader, n, saved.get(n, position)) for n, position in new.items()])
+            cluster.commit(self.queue, [commit_for(reader, n, saved.get(n, position)) for n, position in new.items()])
 
-    def tell_of_unread(self, reader: Reader) -> None:
+    def alert_if_deleted(self, reader: Reader) -> None:
         """Raises the alert if the topic that the source last read is gone, and had unread records."""
         (topic_id, count), self.left_unread = self.left_unread, ("", 0)
         if count and topic_id != reader.topic_id and (context := self.context):
@@ -142,7 +142,7 @@ class Locator:
                 asked = in_background(lambda: positions.note_deleted(context.store, reader, context.rule, count))
                 asked.result(STORE_TIMEOUT)
 
-    def require_id(self, topic: Topic | None) -> None:
+    def require_id(self, topic: TopicInfo | None) -> None:
         if topic and not topic.id and self.queue.require_topic_id:
             raise Down(
                 f"{self.queue.key}: this cluster gives topic {self.queue.name} no id, as Kafka does from 2.8 on, so "
@@ -159,7 +159,7 @@ class Locator:
             self._past = (self._past or Past())._replace(in_cluster=True)
         return self._saved.get(reader, Saved("", {})).positions
 
-    def take_over(self, partition: int, at: Located) -> Position:
+    def start_of(self, partition: int, at: PartitionState) -> Position:
         """Where the member that has been assigned this partition starts."""
         position, stored = at.position, at.stored
         fields = {"queue": self.queue.label, "partition": partition, "offset": position.offset}

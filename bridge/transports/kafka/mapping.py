@@ -12,8 +12,8 @@ from bridge.common import values
 from bridge.contracts import Delivery
 from bridge.errors import Reject
 from bridge.message import Message, Origin, from_millis
-from bridge.transports.kafka import declared
-from bridge.transports.kafka.declared import Headers
+from bridge.transports.kafka import content_headers
+from bridge.transports.kafka.content_headers import Headers
 from bridge.transports.kit.envelope import META, is_reserved, seal, unseal
 
 LAYOUT = "kafka.headers"  # in `extras` when a header name repeats: every name, in the record's order
@@ -36,9 +36,9 @@ def encode(message: Message) -> tuple[bytes | None, Headers]:
     fields: list[str] = []
     parameters = message.parameters
     stated: Headers = []
-    is_declared = not declared.NAMES.isdisjoint(parameters)
+    is_declared = not content_headers.NAMES.isdisjoint(parameters)
     if is_declared or message.content_type or message.content_encoding:
-        stated, untrue = declared.headers_for(message)
+        stated, untrue = content_headers.headers_for(message)
         if untrue:
             hidden = {name: parameters[name] for name in untrue}
             parameters = {name: value for name, value in parameters.items() if name not in hidden}
@@ -159,8 +159,8 @@ def decode(record: Record, label: str, cluster: str, handle: Any = None) -> Deli
         headers, error = None, Reject(f"the headers of record {position} cannot be read: a name is not UTF-8")
     if headers:
         stated = None
-        if headers[-1][0] in declared.NAMES:
-            headers, stated = declared.split(headers)
+        if headers[-1][0] in content_headers.NAMES:
+            headers, stated = content_headers.split(headers)
         parameters = message.parameters
         for name, value in headers:
             if value is None:
@@ -175,12 +175,12 @@ def decode(record: Record, label: str, cluster: str, handle: Any = None) -> Deli
             _gather(message, headers)
         if not _SHOWN_NAMES.isdisjoint(parameters):
             _restore(message)
-        if not declared.NAMES.isdisjoint(parameters):
-            declared.fill(message)
+        if not content_headers.NAMES.isdisjoint(parameters):
+            content_headers.fill(message)
         if META in parameters:
             message = unseal(message)
         if stated:
-            declared.overrule(message, stated)
+            content_headers.overrule(message, stated)
     if message.origin is None:
         message.origin = Origin(label, position, topic)
         if message.timestamp is None:

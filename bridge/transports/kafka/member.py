@@ -14,8 +14,8 @@ from confluent_kafka import Message as Record
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
 from bridge.errors import BridgeError, Down
 from bridge.transports.kafka.client import DENIED, build, code, explain, start_thread
-from bridge.transports.kafka.cluster import PING, Cluster, Topic
-from bridge.transports.kafka.keeper import COMMIT_EVERY, Keeper
+from bridge.transports.kafka.cluster import PING, Cluster, TopicInfo
+from bridge.transports.kafka.committer import COMMIT_EVERY, Committer
 from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.mapping import decode
 from bridge.transports.kafka.partition import Mark, Partition
@@ -44,19 +44,19 @@ _MEMBERSHIP = {
 }
 _BUFFER_BYTES = WINDOW_BYTES // 2
 _PAUSE_AFTER = 2.0  # a pause throws away what was prefetched, so a short wait for room does without
-_HANDOVER = 3.0  # the wait for acknowledgements before a partition goes to another member
+_REVOKE_TIMEOUT = 3.0  # the wait for acknowledgements before a partition goes to another member
 # librdkafka reads on at its old offsets when a topic is deleted and made again, so the topic's id is checked before
 # records are handed on. A check is good for less time than librdkafka waits after a failed fetch, which is 0.5 s.
 _ID_GOOD_FOR = 0.25
 _ID_WHEN_IDLE = 2.0
-BLIND = 30.0  # seconds without an answer about the topic that make an outage, even if some broker answers
+TOPIC_TIMEOUT = 30.0  # seconds without an answer about the topic that make an outage, even if some broker answers
 
 
 class Member:
     """The driver lets one thread at a time into a consumer, so only `_run` and its callbacks touch it."""
 
     def __init__(
-        self, locator: Locator, cluster: Cluster, topic: Topic | None, exclusive: bool, wake: Callable[[], None]
+        self, locator: Locator, cluster: Cluster, topic: TopicInfo | None, exclusive: bool, wake: Callable[[], None]
     ) -> None:
         queue = locator.queue
         self.fault: str | None = None
@@ -69,11 +69,11 @@ class Member:
         self._revoked: dict[int, Partition] = {}  # between a revocation and the next assignment
         self._assigned: dict[int, Partition] = {}  # the last assignment, also after it has been revoked
         self._fetched: dict[int, int] = {}  # how far each partition was fetched when the buffer was last emptied
-        self._keeper = Keeper(locator, self._partitions)
+        self._committer = Committer(locator, self._partitions)
         self._revocations = 0
         self.has_joined = self._leaving = self._paused = False
         self._room_at = self._id_checked_at = time.monotonic()
-        settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._keeper.on_commit}
+        settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._committer.on_commit}
         if exclusive:
             # Under one name, a standby takes the place of a dead member at once and shuts out a frozen one.
             settings["group.instance.id"] = f"queue-bridge.{queue.name}"[:249]
@@ -89,7 +89,7 @@ class Member:
                 record = buffer.popleft()
                 freed += len(record)
                 if record.error() is not None:
-                    self._meet(record)
+                    self._on_event(record)
                     continue
                 offset = record.offset()
                 mark, key = partitions[record.partition()].take(offset, record.leader_epoch())
@@ -139,7 +139,7 @@ class Member:
         try:
             self._subscribe()
             while self._is_active():
-                self._keeper.keep(self._consumer)
+                self._committer.keep(self._consumer)
                 self._check_id(_ID_WHEN_IDLE)
                 self._come_back_in_range()
                 self._fetch()
@@ -152,7 +152,7 @@ class Member:
         with self._changed:
             self._changed.wait_for(lambda: self._leaving)  # acknowledgements may still come
         try:
-            self._keeper.flush(self._consumer)
+            self._committer.flush(self._consumer)
         finally:
             with suppress(KafkaException):
                 self._consumer.close()
@@ -183,9 +183,9 @@ class Member:
         if self.topic:
             self._consumer.subscribe([self._queue.name], self._on_assign, self._on_revoke, self._on_lost)
 
-    def _patiently(self, ask: Callable[[], T]) -> T:
+    def _retrying(self, ask: Callable[[], T]) -> T:
         """A broker that restarts, or a leader that moves, fails a question or two."""
-        deadline = time.monotonic() + BLIND
+        deadline = time.monotonic() + TOPIC_TIMEOUT
         while True:
             try:
                 return ask()
@@ -196,7 +196,7 @@ class Member:
 
     def _check_id(self, good_for: float) -> None:
         if self.topic and (asked_at := time.monotonic()) >= self._id_checked_at + good_for:
-            topic = self._patiently(lambda: self._cluster.topic(self._queue.name, PING))
+            topic = self._retrying(lambda: self._cluster.topic(self._queue.name, PING))
             if topic is None or topic.id != self.topic.id:
                 raise Down("the topic has been deleted" + (" and made again" if topic else ""))
             self.topic, self._id_checked_at = topic, asked_at
@@ -205,7 +205,7 @@ class Member:
         with self._changed:
             while self._buffer and self._buffer[0].error() is not None:
                 self._bytes -= len(self._buffer[0])
-                self._meet(self._buffer.popleft())
+                self._on_event(self._buffer.popleft())
             if self._has_room():
                 self._room_at = time.monotonic()
             elif not self._paused and time.monotonic() < self._room_at + _PAUSE_AFTER:
@@ -246,7 +246,7 @@ class Member:
         if len(records) > len(events):
             self._wake()
 
-    def _meet(self, event: Any) -> None:
+    def _on_event(self, event: Any) -> None:
         if partition := self._partitions.get(event.partition()):
             if event.error().code() == KafkaError._PARTITION_EOF:
                 partition.reach_end(event.offset())
@@ -256,7 +256,7 @@ class Member:
     def _come_back_in_range(self) -> None:
         """librdkafka stops fetching a partition whose offset is outside the log, until it is assigned again."""
         if any(held.out_of_range for held in self._partitions.values()):
-            logs = self._patiently(lambda: self._cluster.spans(self._queue.name, list(self._partitions)))
+            logs = self._retrying(lambda: self._cluster.ranges(self._queue.name, list(self._partitions)))
             self._check_id(0)
             with self._changed:
                 self._unbuffer()
@@ -276,12 +276,12 @@ class Member:
             assert topic
             # The broker that told of the topic may not know yet of partitions that were just added.
             topic = topic._replace(partitions=[partition.partition for partition in assigned])
-            located = self._patiently(lambda: self._locator.locate(self._cluster, topic)) if assigned else {}
+            located = self._retrying(lambda: self._locator.locate(self._cluster, topic)) if assigned else {}
             reader, partitions = self._locator.reader(self._cluster, topic), {}
             for number, at in located.items():
                 held = revoked.get(number)
                 if not held or at.is_foreign or at.is_restored or at.position.rank > (held.base.reset_at, held.taken):
-                    held = Partition(reader, number, self._locator.take_over(number, at), at.stored)
+                    held = Partition(reader, number, self._locator.start_of(number, at), at.stored)
                 partitions[number] = held
             with self._changed:
                 for number, held in partitions.items():
@@ -290,7 +290,7 @@ class Member:
                 self._assigned = partitions
             if any(at.is_foreign for at in located.values()):
                 # Before any record is delivered, or after a crash the same reset would be obeyed a second time.
-                self._keeper.commit_now(consumer)
+                self._committer.commit_now(consumer)
             self._assign()
             self.has_joined = True
         except (KafkaException, BridgeError) as error:
@@ -307,16 +307,18 @@ class Member:
         for held in partitions:
             if held.base.leader_epoch >= 0:  # only a seek makes librdkafka ask whether the log has been cut short
                 place = TopicPartition(name, held.number, held.taken, leader_epoch=held.base.leader_epoch)
-                self._patiently(partial(self._consumer.seek, place))
+                self._retrying(partial(self._consumer.seek, place))
 
     def _on_revoke(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
         """Every rebalance revokes all partitions."""
         partitions = dict(self._partitions)
         with self._changed:
             self._unbuffer()
-            self._changed.wait_for(lambda: self._leaving or not any(p.open for p in partitions.values()), _HANDOVER)
+            self._changed.wait_for(
+                lambda: self._leaving or not any(p.open for p in partitions.values()), _REVOKE_TIMEOUT
+            )
         if not self._leaving:
-            self._keeper.flush(consumer)
+            self._committer.flush(consumer)
         self._on_lost(consumer, revoked)
         self._revoked = partitions
 

@@ -9,7 +9,7 @@ from bridge.common import log
 from bridge.store import enqueue
 from bridge.store.enqueue import BLOCK
 from bridge.store.positions import Position, Reader
-from bridge.transports.kafka.cluster import Span
+from bridge.transports.kafka.cluster import OffsetRange
 from bridge.transports.kafka.resume import reset
 from bridge.transports.kit.acks import CumulativeAcks
 
@@ -68,14 +68,14 @@ class Partition:
         self.open.add(marks)
         self.settle(marks)
 
-    def fit_into(self, held: Span) -> None:
+    def fit_into(self, held: OffsetRange) -> None:
         """Keeps the next assignment within the log: librdkafka refuses to seek once a fetch has failed outside it."""
         if self.out_of_range or self.taken < held.start:
             self._come_back_in_range(held)
         else:
             self._short_end = held.end if self.taken > held.end and self.base.leader_epoch >= 0 else None
 
-    def _come_back_in_range(self, held: Span) -> None:
+    def _come_back_in_range(self, held: OffsetRange) -> None:
         """Goes on from the nearest offset that skips nothing of what the partition holds."""
         cause, self.out_of_range = self.out_of_range or "", None
         asked, self._short_end = self._short_end is not None, None
@@ -108,7 +108,7 @@ class Partition:
         return self.taken if self._short_end is None else self._short_end
 
     @property
-    def has_told(self) -> bool:
+    def has_saved_skips(self) -> bool:
         """Does the store know of all records that were deleted unread?"""
         return self.base.skipped <= (self.stored.skipped if self.stored else 0)
 

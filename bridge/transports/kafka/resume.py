@@ -13,23 +13,23 @@ from msgspec.structs import replace
 from bridge.store.positions import Position, Reader, Saved
 
 
-class Marker(msgspec.Struct, tag_field="by", tag="queue-bridge"):
+class CommitMetadata(msgspec.Struct, tag_field="by", tag="queue-bridge"):
     """The metadata of our commits. Later releases must go on reading it."""
 
     topic_id: str
     position: Position
 
 
-_decode = msgspec.json.Decoder(Marker).decode
+_decode = msgspec.json.Decoder(CommitMetadata).decode
 
 
-def marked(reader: Reader, partition: int, position: Position) -> TopicPartition:
+def commit_for(reader: Reader, partition: int, position: Position) -> TopicPartition:
     """The commit for this position."""
-    metadata = msgspec.json.encode(Marker(reader.topic_id, position)).decode()
+    metadata = msgspec.json.encode(CommitMetadata(reader.topic_id, position)).decode()
     return TopicPartition(reader.topic, partition, position.offset, metadata)
 
 
-def marker_of(commit: TopicPartition) -> Marker | None:
+def metadata_of(commit: TopicPartition) -> CommitMetadata | None:
     """None if another program made this commit, also if it kept our metadata beside an offset of its own."""
     try:
         marker = _decode(commit.metadata or "")

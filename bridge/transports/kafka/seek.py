@@ -6,19 +6,19 @@ from typing import Literal, NamedTuple
 from bridge.errors import BridgeError
 from bridge.transports.kafka.cluster import as_down, connected
 from bridge.transports.kafka.locator import Locator
-from bridge.transports.kafka.resume import marked, marker_of, reset
+from bridge.transports.kafka.resume import commit_for, metadata_of, reset
 
 Target = Literal["earliest", "latest"] | int  # a number is a time, in milliseconds since 1970
 
 
-class Moved(NamedTuple):
+class MovedPosition(NamedTuple):
     partition: int
     before: int
     after: int
     end: int
 
 
-def seek(locator: Locator, to: Target, timeout: float) -> tuple[list[Moved], bool]:
+def seek(locator: Locator, to: Target, timeout: float) -> tuple[list[MovedPosition], bool]:
     """Also tells whether the group has followed. If not, its members do as soon as they next reach the store."""
     queue = locator.queue
     with connected(queue) as cluster, as_down(queue):
@@ -37,7 +37,7 @@ def seek(locator: Locator, to: Target, timeout: float) -> tuple[list[Moved], boo
             is_oldest = to != "latest" and offsets[n] == at.log.start
             offset = min(offsets[n], at.position.offset) if is_oldest else offsets[n]
             targets[n] = reset(offset, at.position, at.stored, at.committed)
-        commits = [marked(reader, n, position) for n, position in targets.items()]
+        commits = [commit_for(reader, n, position) for n, position in targets.items()]
 
         # Another program's commit would count as a later reset, so it must be replaced first.
         is_foreign = any(at.is_foreign for at in located.values())
@@ -50,11 +50,11 @@ def seek(locator: Locator, to: Target, timeout: float) -> tuple[list[Moved], boo
 
         def has_followed() -> bool:
             found = cluster.committed(queue, topic.partitions)
-            times = {n: marker.position.reset_at for n, commit in found.items() if (marker := marker_of(commit))}
+            times = {n: marker.position.reset_at for n, commit in found.items() if (marker := metadata_of(commit))}
             return all(times.get(n, 0) >= at.reset_at for n, at in targets.items()) or cluster.commit(queue, commits)
 
         deadline = time.monotonic() + timeout
         while not (followed := has_followed()) and time.monotonic() < deadline:
             time.sleep(0.1)
-    moved = [Moved(n, at.unread.start, offsets[n], max(offsets[n], at.log.end)) for n, at in located.items()]
+    moved = [MovedPosition(n, at.unread.start, offsets[n], max(offsets[n], at.log.end)) for n, at in located.items()]
     return moved, followed

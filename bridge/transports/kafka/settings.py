@@ -87,12 +87,12 @@ class KafkaQueue(Queue):
         return KafkaDestination(self)
 
     def peek(self, context: TransportContext) -> Iterator[Message]:
-        from bridge.transports.kafka.look import peek
+        from bridge.transports.kafka.peek import peek
 
         return peek(self.locator(context))
 
     def probe(self, context: TransportContext) -> int | None:
-        from bridge.transports.kafka.look import probe
+        from bridge.transports.kafka.peek import probe
 
         return probe(self.locator(context))
 

@@ -10,8 +10,8 @@ from confluent_kafka import KafkaException
 from bridge.contracts import Delivery, Source
 from bridge.errors import Down
 from bridge.transports.kafka.cluster import PING, as_down, connected
-from bridge.transports.kafka.locator import Located, Locator
-from bridge.transports.kafka.member import BLIND, Member
+from bridge.transports.kafka.locator import Locator, PartitionState
+from bridge.transports.kafka.member import TOPIC_TIMEOUT, Member
 from bridge.transports.kafka.settings import KafkaQueue
 
 _readers: dict[tuple[str, str, str], list[str]] = {}  # the open sources' rules, by cluster id, group and topic
@@ -84,7 +84,7 @@ class KafkaSource(Source):
             with suppress(KafkaException):
                 reader = locator.reader(cluster, cluster.topic(self._queue.name, PING))
                 if reader.topic_id != member.topic.id:
-                    locator.tell_of_unread(reader)
+                    locator.alert_if_deleted(reader)
 
     def drained(self) -> bool:
         """Deleted records count as work left until their alert is in the store."""
@@ -94,19 +94,19 @@ class KafkaSource(Source):
             return False
         if not self._member.has_joined and any(at.is_foreign for at in located):
             return False  # the store has yet to learn that position, and the group may expire before the next run
-        return all(held.has_told for held in self._member.partitions().values())
+        return all(held.has_saved_skips for held in self._member.partitions().values())
 
     def backlog(self) -> int | None:
         with as_down(self._queue):
             try:
                 located = self._locate(PING)
             except KafkaException:
-                if time.monotonic() - self._seen > BLIND:
+                if time.monotonic() - self._seen > TOPIC_TIMEOUT:
                     raise
                 return None
         return None if located is None else sum(at.unread.end - at.unread.start for at in located)
 
-    def _locate(self, timeout: float, *, exactly: bool = False) -> list[Located] | None:
+    def _locate(self, timeout: float, *, exactly: bool = False) -> list[PartitionState] | None:
         """With the member's own positions, which may not be committed yet. None if it has yet to find the topic."""
         own = {number: held.position() for number, held in self._member.partitions().items()}
         topic, known = self._cluster.topic(self._queue.name, timeout), self._member.topic

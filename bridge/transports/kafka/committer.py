@@ -14,14 +14,14 @@ from bridge.transports.kafka.client import DENIED
 from bridge.transports.kafka.cluster import checked
 from bridge.transports.kafka.locator import STORE_TIMEOUT, Locator
 from bridge.transports.kafka.partition import Partition
-from bridge.transports.kafka.resume import marked
+from bridge.transports.kafka.resume import commit_for
 
 COMMIT_EVERY = 0.1
 SAVE_EVERY = 0.5
 LOOK_EVERY = 1.0  # with nothing to save, the store is asked this often whether `seek` has moved a position
 
 
-class Keeper:
+class Committer:
     """Only the member's thread calls it. It waits for neither Kafka nor the store, except in `flush`."""
 
     def __init__(self, locator: Locator, partitions: Mapping[int, Partition]) -> None:
@@ -78,7 +78,7 @@ class Keeper:
         return {held: at for held in self._partitions.values() if (at := held.position()) != held.committed}
 
     def _commits(self, positions: Mapping[Partition, Position]) -> list[TopicPartition]:
-        return [marked(held.reader, held.number, position) for held, position in positions.items()]
+        return [commit_for(held.reader, held.number, position) for held, position in positions.items()]
 
     def _start_saving(self) -> None:
         partitions = list(self._partitions.values())

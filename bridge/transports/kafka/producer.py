@@ -22,7 +22,7 @@ _WRITING = {
 }
 
 
-class Sender:
+class SharedProducer:
     def __init__(self, queue: KafkaQueue, settings: Mapping[str, Any]) -> None:
         self.fault: str | None = None
         self.retired = False  # it holds abandoned records, so it gets no new users and ends with its last
@@ -61,14 +61,14 @@ class Sender:
             self.producer.close()
 
 
-_senders: Shared[Sender] = Shared(limit=24)  # so many full windows fit librdkafka's queue of 100,000 records
+_senders: Shared[SharedProducer] = Shared(limit=24)  # so many full windows fit librdkafka's queue of 100,000 records
 
 
 @contextmanager
-def sending(queue: KafkaQueue, settings: Mapping[str, Any], listener: Callable[[], None]) -> Iterator[Sender]:
+def sending(queue: KafkaQueue, settings: Mapping[str, Any], listener: Callable[[], None]) -> Iterator[SharedProducer]:
     """`listener` is called after each round of delivery reports, and five times a second without any."""
     key = (identity(queue), frozenset(settings.items()))
-    sender = _senders.acquire(key, lambda: Sender(queue, settings))
+    sender = _senders.acquire(key, lambda: SharedProducer(queue, settings))
     sender.listeners.add(listener)
     try:
         yield sender

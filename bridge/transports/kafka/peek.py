@@ -8,7 +8,7 @@ from confluent_kafka import Message as Record
 
 from bridge.message import Message
 from bridge.transports.kafka.client import build, code
-from bridge.transports.kafka.cluster import PATIENCE, Cluster, Span, as_down, connected
+from bridge.transports.kafka.cluster import TIMEOUT, Cluster, OffsetRange, as_down, connected
 from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.mapping import decode
 from bridge.transports.kafka.member import READING
@@ -16,7 +16,7 @@ from bridge.transports.kafka.member import READING
 _CHUNK, _CHUNK_BYTES = 2000, 2**20  # held for each partition
 
 
-def _unread(locator: Locator, cluster: Cluster) -> dict[int, Span]:
+def _unread(locator: Locator, cluster: Cluster) -> dict[int, OffsetRange]:
     topic = cluster.topic(locator.queue.name)
     return {number: at.unread for number, at in locator.locate(cluster, topic).items()} if topic else {}
 
@@ -35,15 +35,15 @@ def probe(locator: Locator) -> int | None:
 def peek(locator: Locator) -> Iterator[Message]:
     queue = locator.queue
     with connected(queue) as cluster, as_down(queue):
-        spans = _unread(locator, cluster)
+        ranges = _unread(locator, cluster)
         brief = {"group.id": queue.group, "fetch.wait.max.ms": 10, "queued.min.messages": _CHUNK}
         with build(Consumer, queue, READING | brief) as consumer:
-            partitions = (_read(consumer, queue.name, number, span) for number, span in spans.items())
+            partitions = (_read(consumer, queue.name, number, span) for number, span in ranges.items())
             for record in heapq.merge(*partitions, key=lambda record: record.timestamp()[1]):
                 yield decode(record, queue.label, cluster.id).message
 
 
-def _read(consumer: Consumer, topic: str, partition: int, span: Span) -> Iterator[Record]:
+def _read(consumer: Consumer, topic: str, partition: int, span: OffsetRange) -> Iterator[Record]:
     """Reads a chunk at a time, so that the partitions can take turns with one consumer."""
     start, end = span
     while start < end:
@@ -51,7 +51,7 @@ def _read(consumer: Consumer, topic: str, partition: int, span: Span) -> Iterato
         chunk: list[Record] = []
         size = 0
         while start < end and len(chunk) < _CHUNK and size < _CHUNK_BYTES:
-            if (record := consumer.poll(PATIENCE)) is None:
+            if (record := consumer.poll(TIMEOUT)) is None:
                 raise KafkaException(KafkaError(KafkaError._TIMED_OUT, f"partition {partition} gave no answer"))
             if (error := record.error()) is None:
                 chunk.append(record)
