@@ -36,8 +36,8 @@ def seek(context: Context, name: str, to: str | datetime, who: str) -> SeekResul
         ) from None
     store = context.writing.store
     is_running = name in live_workers(store)
-    locator = rule.source.locator(reading_context(context.for_writing(), rule))
-    moved, followed = kafka.seek(locator, target, CONFIRM_WITHIN if is_running else 0)
+    reading = reading_context(context.for_writing(), rule)
+    moved, followed = kafka.seek(rule.source, reading, target, CONFIRM_WITHIN if is_running else 0)
     with store.transaction() as connection:
         browse.record(connection, who, "seek", f"{name} to {to}", sum(abs(at.after - at.before) for at in moved))
     partitions = [

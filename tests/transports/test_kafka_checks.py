@@ -12,7 +12,7 @@ from bridge.transports.kafka.checks import risks
 from bridge.transports.kafka.cluster import TopicInfo
 from tests.brokers import certificates
 from tests.support import eventually, make_queue, reading
-from tests.transports.test_kafka import committed, plain, put, raised, writing
+from tests.transports.test_kafka import CONTEXT, committed, plain, put, raised, writing
 
 
 def allow_only(kafka, kind, name, operation):
@@ -82,18 +82,18 @@ def test_a_fault_in_any_thread_is_an_outage_that_names_it(kafka, name, monkeypat
     q = make_queue(kafka.url, name, options={"client.id": name})  # so that it shares no client with another test
 
     with monkeypatch.context() as patch, writing(q) as (writer, reports):
-        patch.setattr(destination._Writer, "_on_report", broken)
-        writer.submit([Delivery(Message())])
+        patch.setattr(destination._DeliveryReports, "note", broken)
+        writer.write([Delivery(Message())])
         assert type(eventually(lambda: reports)[0][1]) is Unconfirmed
         assert "kafka-produce" in raised(writer.check)
 
-    source = q.source()
+    source = q.source(CONTEXT)
     with monkeypatch.context() as patch, reading(source):
-        patch.setattr(committer.Committer, "keep", broken)
-        assert "kafka-consume: RuntimeError" in eventually(lambda: raised(lambda: source.take(0, 0)))
+        patch.setattr(committer.Committer, "advance", broken)
+        assert "kafka-consume: RuntimeError" in eventually(lambda: raised(source.check))
 
     with reading(source) as take:
         put(q, [b"x"])
         take(1)  # so the watcher alone still asks for the cluster's id
         monkeypatch.setattr(cluster.Cluster, "confirm_id", broken)
-        assert "kafka-watch: RuntimeError" in eventually(lambda: raised(lambda: source.take(0, 0)))
+        assert "kafka-watch: RuntimeError" in eventually(lambda: raised(source.check))

@@ -6,17 +6,18 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 from confluent_kafka import Message as Record
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from bridge.common import values
 from bridge.common.secrets import redact
 from bridge.config import load
+from bridge.contracts import Fetch
 from bridge.errors import ConfigError
 from bridge.message import Failure, Message, Origin, from_json, to_json
 from bridge.transports.kafka import KafkaQueue
-from bridge.transports.kafka.mapping import decode, encode
+from bridge.transports.kafka.mapping import RecordDecoder, encode, record_of
 from bridge.transports.kafka.settings import Sasl
 from tests.support import make_queue
 
@@ -67,9 +68,10 @@ def exact(message):
     return message, {name: values.dumps(value) for name, value in message.parameters.items()}
 
 
-def read(key=None, headers=(), body=b"", millis=1500):
+def read(key=None, headers=(), body=b"", millis=1500, label="Q", topic="t", offset=7):
     headers = [(name, value.encode() if isinstance(value, str) else value) for name, value in headers]
-    return decode(Record("t", 3, 7, key, body, headers, timestamp=(1, millis)), "Q", "cluster")
+    record = Record(topic, 3, offset, key, body, headers, timestamp=(1, millis))
+    return RecordDecoder(label, "cluster", topic, 3).deliveries([record])[0]
 
 
 def users(headers):
@@ -88,6 +90,52 @@ def test_foreign_key_and_headers_come_out_as_they_went_in(key, headers):
     assert second == first
     for message in (first, second):
         assert (encode(message)[0], users(encode(message)[1])) == (key, headers)
+
+
+def as_sent(delivery):
+    value, key, headers = record_of(delivery)
+    return value, key, [(name, each.encode() if isinstance(each, str) else each) for name, each in headers]
+
+
+header_values = st.none() | st.binary(max_size=4) | st.sampled_from([b"text/xml", b"2030-01-01T00:00:00Z"])
+ordinary_headers = st.dictionaries(st.sampled_from(["a", "b", "", "é", "a-b"]), header_values).map(dict.items)
+
+
+@settings(max_examples=1000)
+@given(
+    st.fixed_dictionaries(
+        {
+            "key": st.none() | st.binary(max_size=4),
+            "headers": st.one_of(
+                ordinary_headers,
+                foreign_headers,
+                st.lists(st.tuples(short | ours | usual, header_values), max_size=3),
+            ),
+            "body": st.none() | st.binary(max_size=4),
+            "millis": st.integers(0, 2**42) | st.sampled_from([-1, 2**62]),
+            "label": st.sampled_from(["Q", "Q", "Q", "", "é", "a\tb", "Q" * 300]),
+            "topic": st.sampled_from(["t", "t", "t" * 220, "t" * 249]),
+            "offset": st.integers(0, 2**63 - 1),
+        }
+    ),
+    st.integers(0, 2),
+)
+def test_a_copy_is_the_same_whether_or_not_the_record_was_decoded(record, hops):
+    untouched, decoded = read(**record), read(**record)
+    untouched.fetch = decoded.fetch = Fetch(hops=hops)
+    assert decoded.message.origin
+    assert as_sent(untouched) == as_sent(decoded)
+
+
+def test_copying_an_ordinary_record_does_not_decode_it():
+    delivery = read(b"key", [("a", b"1"), ("b", None)])
+    assert users(record_of(delivery)[2]) == [("a", b"1"), ("b", None)]
+    assert delivery.decoded is None
+
+
+def test_a_record_with_hops_or_an_expiry_is_decoded_at_once():
+    message = Message(hops=3, expires_at=datetime(2001, 1, 1, tzinfo=UTC), origin=Origin("FIRST"))
+    assert read(*encode(message)).decoded == message
 
 
 def test_a_foreign_record():

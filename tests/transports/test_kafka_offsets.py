@@ -29,7 +29,7 @@ def store(store_url, tmp_path):
 
 
 def key_of(offset, leader_epoch=0, reader=READER):
-    return Partition(reader, 0, Position(0), None).take(offset, leader_epoch)[1]
+    return Partition(reader, 0, Position(0), None).take([offset], leader_epoch)[1][0]
 
 
 def test_each_offset_is_new_once_for_each_destination_in_any_order(store):
@@ -65,12 +65,12 @@ def test_a_record_that_replaces_one_that_was_cut_off_has_another_key():
     assert len({key_of(5), key_of(5, leader_epoch=1), key_of(5, reader=other)}) == 3
 
 
-@given(st.permutations(range(6)))
-def test_the_position_never_passes_an_unsettled_record(order):
+@given(st.permutations(range(6)), st.sampled_from([1, 2, 3, 6]))
+def test_the_position_never_passes_an_unsettled_record(order, length):
     partition = Partition(READER, 0, Position(0), None)
-    marks = [partition.take(offset * 2, 0)[0] for offset in range(6)]
+    runs = [partition.take([n * 2 for n in range(at, at + length)], 0)[0] for at in range(0, 6, length)]
     for count, at in enumerate(order, 1):
-        partition.settle([marks[at]])
+        partition.settle(runs[at // length], [at * 2])
         position = partition.position()
         first_open = min(order[count:], default=6)
         assert position.offset == max(0, first_open * 2 - 1)
@@ -80,7 +80,7 @@ def test_the_position_never_passes_an_unsettled_record(order):
 @pytest.mark.parametrize(("cut", "is_lost"), [(7, False), (5, True)])
 def test_a_new_leader_within_transaction_markers_has_lost_no_record(cut, is_lost):
     partition = Partition(READER, 0, Position(0), None)
-    partition.settle([partition.take(6, 0)[0]])
+    partition.settle(partition.take([6], 0)[0], [6])
     partition.reach_end(9)
     partition.out_of_range = CUT.format(cut)
     partition.fit_into(OffsetRange(0, 20))

@@ -8,7 +8,7 @@ from confluent_kafka import KafkaError, cimpl
 from bridge.contracts import Done
 from bridge.message import Message
 from tests.support import hand_over, make_queue, reading
-from tests.transports.test_kafka import raised
+from tests.transports.test_kafka import CONTEXT, raised
 
 OFFSET_FETCH, FIND_COORDINATOR = 9, 10
 
@@ -34,16 +34,16 @@ def answering():
 
 
 def test_a_coordinator_that_has_moved_does_not_crash_the_process(answering):
-    assert answering(OFFSET_FETCH, KafkaError.NOT_COORDINATOR, 1).probe() == 0
+    assert answering(OFFSET_FETCH, KafkaError.NOT_COORDINATOR, 1).probe(CONTEXT) == 0
 
 
 def test_a_user_with_no_group_has_an_unknown_backlog(answering):
-    assert answering(FIND_COORDINATOR, KafkaError.GROUP_AUTHORIZATION_FAILED, 100).probe() is None
+    assert answering(FIND_COORDINATOR, KafkaError.GROUP_AUTHORIZATION_FAILED, 100).probe(CONTEXT) is None
 
 
 def test_a_service_without_describe_configs_is_written_and_one_without_topic_ids_is_read_only_on_request(answering):
     queue = answering(OFFSET_FETCH, KafkaError.NO_ERROR, 0)
-    assert hand_over(queue.destination(), [Message(b"x")]) == [Done.DELIVERED]
-    assert "require_topic_id = false" in raised(lambda: queue.source().open(lambda: None))
-    with reading(make_queue(str(queue.url), queue.name, require_topic_id=False).source()) as take:
+    assert hand_over(queue.destination(CONTEXT), [Message(b"x")]) == [Done.DELIVERED]
+    assert "require_topic_id = false" in raised(lambda: queue.source(CONTEXT).open(lambda: None))
+    with reading(make_queue(str(queue.url), queue.name, require_topic_id=False).source(CONTEXT)) as take:
         assert take(1)[0].message.body == b"x"

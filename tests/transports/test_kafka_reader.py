@@ -3,7 +3,9 @@
 import shutil
 import time
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -15,14 +17,12 @@ from bridge.errors import BridgeError, ConfigError
 from bridge.store import schema
 from bridge.store.database import Database
 from bridge.store.positions import Position, Reader
-from bridge.transports.context import TransportContext
 from bridge.transports.kafka.cluster import OffsetRange, connected
-from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.partition import Partition
 from bridge.transports.kafka.seek import seek
 from tests.support import eventually, make_queue, reading
 from tests.transports.kafka_admin import commit_of, delete_group, delete_records, recreate, set_offset
-from tests.transports.test_kafka import bodies, committed, numbers, plain, put, raised
+from tests.transports.test_kafka import CONTEXT, bodies, committed, numbers, plain, put, raised
 
 QUICK = {"fetch.wait.max.ms": 20, "heartbeat.interval.ms": 100}
 
@@ -40,13 +40,17 @@ def open_store(folder):
     return closing(Database(Url("sqlite:///bridge.db", folder, "store.url")))
 
 
+def context_of(store, rule="rule"):
+    return replace(CONTEXT, databases=SimpleNamespace(store=store), rule=rule)
+
+
 def read(q, folder):
     """Runs a source on the store in this folder until it is drained, and returns what it gave."""
     with open_store(folder) as store:
-        source, taken = q.source_for(TransportContext("rule", store)), []
+        source, taken = q.source(context_of(store)), []
 
         def is_drained():
-            deliveries = source.take(1000, 2**20)
+            deliveries = source.read(1000, 2**20)
             taken.extend(deliveries)
             source.ack(deliveries)
             return not deliveries and source.drained()
@@ -116,13 +120,13 @@ def test_a_store_that_is_restored_under_a_running_source_is_noticed(topic, tmp_p
     q = topic()
     put(q, numbers(3))
     with open_store(tmp_path) as store:
-        source = q.source_for(TransportContext("rule", store))
+        source = q.source(context_of(store))
         with reading(source) as take:
             source.ack(take(3))
             eventually(lambda: '"revision":2' in commit_of(q).metadata)
             with store.write() as connection:
                 connection.exec_driver_sql("UPDATE bridge_positions SET next_offset = 0, revision = 1")
-            assert "restored" in eventually(lambda: raised(lambda: source.take(0, 0)))
+            assert "restored" in eventually(lambda: raised(source.check))
     assert bodies(read(q, tmp_path)) == numbers(3)
 
 
@@ -150,7 +154,7 @@ def test_deleted_records_are_counted_once_and_transaction_gaps_are_not(topic, tm
         producer.produce(q.name, body)
         producer.flush(30)
         end(30)
-    eventually(lambda: q.probe() == 4)
+    eventually(lambda: q.probe(CONTEXT) == 4)
     assert bodies(read(q, tmp_path)) == [b"kept"]
     delete_records(q, 4)
     assert (read(q, tmp_path), skipped(tmp_path)) == ([], [])
@@ -174,7 +178,7 @@ def test_neither_a_reset_nor_a_seek_hides_records_that_were_deleted_unread(topic
     put(q, numbers(3, 7))
     delete_records(q, 9)
     with open_store(tmp_path) as store:
-        seek(Locator(q, TransportContext("rule", store)), "earliest", 30)
+        seek(q, context_of(store), "earliest", 30)
     assert (bodies(read(q, tmp_path)), skipped(tmp_path)) == ([b"9"], [5])
 
 
@@ -236,7 +240,7 @@ def test_seek_refuses_while_another_program_reads_in_the_group(site, topic):
 
 def test_without_the_store_a_group_with_no_commit_waits(topic, tmp_path):
     q = topic(start="latest")
-    with open_store(tmp_path / "missing") as store, closing(q.source_for(TransportContext("rule", store))) as source:
+    with open_store(tmp_path / "missing") as store, closing(q.source(context_of(store))) as source:
         assert "only the store can tell" in raised(lambda: source.open(lambda: None))
 
 
@@ -244,13 +248,13 @@ def test_records_that_were_unread_when_their_topic_was_deleted_raise_the_alert(k
     q = topic()
     put(q, numbers(5))
     with open_store(tmp_path) as store:
-        source = q.source_for(TransportContext("rule", store))
+        source = q.source(context_of(store))
         with reading(source) as take:
             source.ack(take(2))
             assert source.backlog() == 3
             recreate(kafka, q)
             put(q, numbers(6))
-            assert "deleted" in eventually(lambda: raised(lambda: source.take(0, 0)))
+            assert "deleted" in eventually(lambda: raised(source.check))
         with reading(source) as take:
             assert bodies(take(6)) == numbers(6)
     assert skipped(tmp_path) == [3]
@@ -260,12 +264,12 @@ def test_a_deleted_topic_raises_the_alert_before_it_is_made_again(topic, tmp_pat
     q = topic()
     put(q, numbers(5))
     with open_store(tmp_path) as store:
-        source = q.source_for(TransportContext("rule", store))
+        source = q.source(context_of(store))
         with reading(source) as take:
             source.ack(take(2))
             admin = AdminClient(plain(q))
             admin.delete_topics([q.name])[q.name].result(30)
-            assert "deleted" in eventually(lambda: raised(lambda: source.take(0, 0)))
+            assert "deleted" in eventually(lambda: raised(source.check))
         assert skipped(tmp_path) == [3]
         with reading(source):
             assert skipped(tmp_path) == [3]
@@ -276,14 +280,14 @@ def test_a_partition_is_never_assigned_outside_its_log(offset, assigned_at, lost
     partition = Partition(Reader("cluster", "group", "topic", "id"), 0, Position(offset, leader_epoch=0), None)
     partition.fit_into(OffsetRange(5, 9))
     assert (partition.assign_at, partition.position().skipped) == (assigned_at, lost)
-    assert partition.taken == offset + lost
+    assert partition.next_offset == offset + lost
 
 
 def test_two_rules_cannot_share_a_group_by_spelling_the_cluster_differently(topic, tmp_path):
     q = topic()
     respelt = make_queue(str(q.url).replace("127.0.0.1", "localhost"), q.name)
-    with open_store(tmp_path) as store, reading(q.source_for(TransportContext("one", store))):
-        second = respelt.source_for(TransportContext("two", store))
+    with open_store(tmp_path) as store, reading(q.source(context_of(store, "one"))):
+        second = respelt.source(context_of(store, "two"))
         assert "rules one and two would compete" in raised(lambda: second.open(lambda: None))
 
 
@@ -307,7 +311,7 @@ def test_what_compaction_removes_is_not_skipped(kafka, name, tmp_path):
 
     def is_compacted():
         put(q, [{"key": b"k", "value": b"last"}])
-        return next(q.peek()).body == b"last"
+        return next(q.peek(CONTEXT)).body == b"last"
 
     eventually(is_compacted, 90)
     assert (set(bodies(read(q, tmp_path))), skipped(tmp_path)) == ({b"last"}, [])
@@ -315,7 +319,7 @@ def test_what_compaction_removes_is_not_skipped(kafka, name, tmp_path):
 
 def test_a_running_source_reconnects_when_another_cluster_answers(topic):
     q = topic()
-    source = q.source()
-    with reading(source), connected(q) as cluster:
+    source = q.source(CONTEXT)
+    with reading(source), connected(q, CONTEXT) as cluster:
         cluster.id = "the one before"
-        assert "another cluster" in eventually(lambda: raised(lambda: source.take(0, 0)))
+        assert "another cluster" in eventually(lambda: raised(source.check))

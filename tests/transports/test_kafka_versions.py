@@ -8,7 +8,7 @@ from tests.brokers.kafka import OldKafka
 from tests.support import hand_over, make_queue
 from tests.transports import test_kafka_reader as reader
 from tests.transports import test_kafka_resets as resets
-from tests.transports.test_kafka import bodies
+from tests.transports.test_kafka import CONTEXT, bodies
 
 pytestmark = pytest.mark.versions
 
@@ -38,7 +38,7 @@ def test_a_release_without_topic_ids_is_refused_as_a_source(site, name):
     with OldKafka("2.7.2") as broker:
         broker.create_topic(name)
         q = make_queue(broker.url, name)
-        assert hand_over(q.destination(), [Message(b"x")]) == [Done.DELIVERED]
+        assert hand_over(q.destination(CONTEXT), [Message(b"x")]) == [Done.DELIVERED]
         site.configure(resets.copy("Q", q))
         assert "from 2.8 on" in site.cli("check", "--connect", status=1).stderr
         assert bodies(reader.read(make_queue(broker.url, name, require_topic_id=False), site.folder)) == [b"x"]

@@ -6,20 +6,20 @@ from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from bridge.common.display import span
 from bridge.errors import Down
+from bridge.transports.context import TransportContext
 from bridge.transports.kafka.client import code
-from bridge.transports.kafka.cluster import NO_TOPIC, TopicInfo, as_down, connected
-from bridge.transports.kafka.locator import Locator
-from bridge.transports.kafka.settings import KafkaQueue
+from bridge.transports.kafka.cluster import NO_TOPIC, TopicInfo, connected
+from bridge.transports.kafka.locator import require_topic_id
+from bridge.transports.kafka.settings import KafkaSettings
 
 _NO_PARTITION = 2**31 - 2
 _DAY = 86_400
 
 
-def check_source(locator: Locator) -> list[str]:
-    queue = locator.queue
-    with connected(queue) as cluster, as_down(queue):
+def check_source(queue: KafkaSettings, context: TransportContext) -> list[str]:
+    with connected(queue, context) as cluster:
         topic = cluster.topic(queue.name)
-        locator.require_id(topic)
+        require_topic_id(queue, topic)
         try:
             # Kafka checks the rights to read before it finds that there is no such partition, so nothing is committed.
             cluster.commit(queue, [TopicPartition(queue.name, _NO_PARTITION, 0)])
@@ -35,8 +35,8 @@ def check_source(locator: Locator) -> list[str]:
         return risks(queue.name, topic, cluster.topic_settings(queue.name), cluster.brokers(queue.name))
 
 
-def check_destination(queue: KafkaQueue) -> list[str]:
-    with connected(queue) as cluster, as_down(queue):
+def check_destination(queue: KafkaSettings, context: TransportContext) -> list[str]:
+    with connected(queue, context) as cluster:
         if (topic := cluster.topic(queue.name, rights=True)) is None:
             if cluster.broker_settings(queue.name).get("auto.create.topics.enable") == "false":
                 raise Down(f"{queue.key}: topic {queue.name} does not exist, and the brokers do not create topics")

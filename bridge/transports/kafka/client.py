@@ -1,4 +1,4 @@
-"""Builds librdkafka clients, and words their errors."""
+"""Builds librdkafka clients, starts their threads, and makes their errors readable."""
 
 import re
 import threading
@@ -9,14 +9,15 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from bridge.common import log
 from bridge.common.secrets import redact
+from bridge.common.supervisor import start_thread
 from bridge.errors import ConfigError
-from bridge.transports.kafka.settings import KafkaQueue
+from bridge.transports.kafka.settings import KafkaSettings
 
 Client = TypeVar("Client")
 
 DENIED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 _DEFAULTS = {"client.id": "queue-bridge", "socket.keepalive.enable": True, "reconnect.backoff.max.ms": 1000}
-# Without these the user's own spelling of a property would compete with our default for it.
+# librdkafka has two names for these properties. The user's value must replace our default under either name.
 _ALIASES = {"queue.buffering.max.ms": "linger.ms", "fetch.message.max.bytes": "max.partition.fetch.bytes"}
 _NOISE = re.compile(r"Failed to create \w+: | \(after \d+ms in state [^)]*\)|\w+://|/bootstrap|error:[0-9A-F]+:")
 
@@ -24,7 +25,7 @@ _NOISE = re.compile(r"Failed to create \w+: | \(after \d+ms in state [^)]*\)|\w+
 class _Log:
     """Takes librdkafka's log, which would go to stderr. Errors reach the user through Down instead."""
 
-    def __init__(self, queue: KafkaQueue) -> None:
+    def __init__(self, queue: KafkaSettings) -> None:
         self._key, self._debug = queue.key, "debug" in queue.options
 
     def log(self, level: int, form: str, facility: str, client: str, text: str) -> None:
@@ -32,7 +33,7 @@ class _Log:
             log.info("librdkafka", queue=self._key, detail=redact(text), facility=facility)
 
 
-def build(kind: Callable[[dict[str, Any]], Client], queue: KafkaQueue, defaults: Mapping[str, Any]) -> Client:
+def build(kind: Callable[[dict[str, Any]], Client], queue: KafkaSettings, defaults: Mapping[str, Any]) -> Client:
     """Raises ConfigError if librdkafka refuses the settings."""
     chosen = {_ALIASES.get(name, name): value for name, value in queue.properties().items()}
     try:
@@ -41,7 +42,7 @@ def build(kind: Callable[[dict[str, Any]], Client], queue: KafkaQueue, defaults:
         raise ConfigError(f"{queue.key}.options: {explain(error)}") from None
 
 
-def option_faults(queue: KafkaQueue) -> list[str]:
+def option_faults(queue: KafkaSettings) -> list[str]:
     """Has librdkafka judge each option's name and value, with no server to connect to and no secret resolved."""
     faults = []
     for name, value in queue.options.items():
@@ -63,7 +64,7 @@ def code(error: KafkaException) -> int:
     return int(error.args[0].code())
 
 
-def start_thread(
+def start_client_thread(
     name: str, work: Callable[[], None], fail: Callable[[str], None], finish: Callable[[], None]
 ) -> threading.Thread:
     """Runs `work` and then `finish` on a thread. If `work` raises, `fail` gets the reason first, so rules reconnect."""
@@ -76,6 +77,4 @@ def start_thread(
                 fail(redact(f"internal error in thread {name}: {type(error).__name__}: {error}"))
                 log.exception("internal error", thread=name)
 
-    thread = threading.Thread(target=run, name=name, daemon=True)
-    thread.start()
-    return thread
+    return start_thread(name, run)

@@ -1,8 +1,8 @@
-"""What is asked of a cluster besides records: whether it answers, its topics, and a group's commits."""
+"""Asks a cluster for all but records: whether it answers, its topics and offsets, and a group's commits."""
 
 import threading
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCol
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
 from bridge.errors import Down
-from bridge.transports.kafka.client import build, code, explain, start_thread
+from bridge.transports.context import TransportContext
+from bridge.transports.kafka.client import build, code, explain, start_client_thread
 from bridge.transports.kafka.group import GroupOffsets
-from bridge.transports.kafka.settings import KafkaQueue
+from bridge.transports.kafka.settings import KafkaSettings
 from bridge.transports.kit.connections import Shared
 
 TIMEOUT = 9.0  # seconds of silence that make an outage
-PING = 2.0  # seconds between signs of life, and the wait for each
+PING = 2.0  # seconds between pings, and the wait for each
 NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.LEADER_NOT_AVAILABLE)
 _HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS)
 _SETTINGS_TIMEOUT = 3.0
@@ -25,7 +26,7 @@ _FIRST, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-unt
 
 
 class OffsetRange(NamedTuple):
-    """A run of offsets in one partition. `end` is the one after its last."""
+    """Consecutive offsets of one partition. `end` is the one after the last."""
 
     start: int
     end: int
@@ -39,9 +40,12 @@ class TopicInfo(NamedTuple):
 
 
 class Cluster:
-    """One for all queues with the same connection settings. librdkafka retries for ever in silence, so this asks."""
+    """An admin client that all queues with the same connection settings share.
 
-    def __init__(self, queue: KafkaQueue) -> None:
+    librdkafka reconnects for ever without telling, so a thread pings the cluster, and sets `fault` in an outage.
+    """
+
+    def __init__(self, queue: KafkaSettings) -> None:
         self.fault: str | None = None
         self._cause: KafkaError | None = None
         self._all_down = self._has_controller = False
@@ -54,7 +58,7 @@ class Cluster:
         except BaseException:
             self._destroy()
             raise
-        start_thread("kafka-watch", lambda: self._watch(queue.name), self._fail, self._finish)
+        start_client_thread("kafka-watch", lambda: self._watch(queue.name), self._fail, self._finish)
 
     @property
     def _admin(self) -> AdminClient:
@@ -64,7 +68,7 @@ class Cluster:
         return client
 
     def _finish(self) -> None:
-        self._closing.wait()  # after a fault, its users need the client until they have seen that
+        self._closing.wait()  # after a fault, the users need the client until they have noticed it
         self._destroy()
 
     def _fail(self, reason: str) -> None:
@@ -97,7 +101,7 @@ class Cluster:
         raise Down(self._diagnose())
 
     def _watch(self, topic: str) -> None:
-        """Any topic will do for a sign of life, and a refusal is one too."""
+        """Pings by asking about a topic. Any topic will do, since even a refusal shows that the cluster answers."""
         heard = time.monotonic()
         while not self._closing.wait(PING):
             for group in list(self._groups.values()):
@@ -109,7 +113,7 @@ class Cluster:
             except KafkaException:
                 self._admin.poll(0)
                 if self._all_down or time.monotonic() - heard > TIMEOUT:
-                    self.fault = self.fault or self._diagnose()
+                    self._fail(self._diagnose())
 
     def _diagnose(self) -> str:
         if self._cause is None and self._all_down:
@@ -174,13 +178,13 @@ class Cluster:
         return {name: entry.value for name, entry in entries.items() if entry.value is not None}
 
     def committed(
-        self, queue: KafkaQueue, partitions: list[int], timeout: float = TIMEOUT
+        self, queue: KafkaSettings, partitions: list[int], timeout: float = TIMEOUT
     ) -> dict[int, TopicPartition]:
         """The group's commits, for the partitions that have one."""
         answer = self._groups.setdefault(queue.group, GroupOffsets()).read(queue, partitions, timeout)
         return {found.partition: found for found in checked(answer) if found.offset >= 0}
 
-    def commit(self, queue: KafkaQueue, offsets: list[TopicPartition]) -> bool:
+    def commit(self, queue: KafkaSettings, offsets: list[TopicPartition]) -> bool:
         """Commits from outside the group. False if it has members, since Kafka then takes commits only from them."""
         try:
             checked(self._groups.setdefault(queue.group, GroupOffsets()).write(queue, offsets))
@@ -238,29 +242,27 @@ def checked(partitions: list[TopicPartition]) -> list[TopicPartition]:
     return partitions
 
 
-_clusters: Shared[Cluster] = Shared(limit=10_000)
-
-
-def identity(queue: KafkaQueue) -> Hashable:
-    """Equal for queues that can share a client."""
-    return frozenset(queue.properties().items())
+def _clusters() -> Shared[Cluster]:
+    return Shared(limit=10_000)
 
 
 @contextmanager
-def connected(queue: KafkaQueue) -> Iterator[Cluster]:
-    key = identity(queue)
+def connected(queue: KafkaSettings, context: TransportContext) -> Iterator[Cluster]:
+    """The queue's cluster. A KafkaException from the body of the `with` becomes Down."""
+    clusters, key = context.shared.get(_clusters), frozenset(queue.properties().items())
     try:
-        cluster = _clusters.acquire(key, lambda: Cluster(queue))
+        cluster = clusters.acquire(key, lambda: Cluster(queue))
     except Down as error:
         raise Down(f"{queue.key}: {error}") from None
     try:
-        yield cluster
+        with as_down(queue):
+            yield cluster
     finally:
-        _clusters.release(key, cluster)
+        clusters.release(key, cluster)
 
 
 @contextmanager
-def as_down(queue: KafkaQueue) -> Iterator[None]:
+def as_down(queue: KafkaSettings) -> Iterator[None]:
     try:
         yield
     except KafkaException as error:

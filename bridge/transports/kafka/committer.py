@@ -18,7 +18,7 @@ from bridge.transports.kafka.resume import commit_for
 
 COMMIT_EVERY = 0.1
 SAVE_EVERY = 0.5
-LOOK_EVERY = 1.0  # with nothing to save, the store is asked this often whether `seek` has moved a position
+POLL_EVERY = 1.0  # with nothing to save, the store is asked this often whether `seek` has moved a position
 
 
 class Committer:
@@ -32,14 +32,14 @@ class Committer:
         self._store_is_down = False
         self._commit_at = self._saved_at = 0.0
 
-    def keep(self, consumer: Consumer) -> None:
-        """Raises Down if the store says that reading must go on from another place."""
+    def advance(self, consumer: Consumer) -> None:
+        """Starts the save and the commit that are due. Raises Down if the store says that reading must move."""
         if self._refusal:
             raise KafkaException(self._refusal)
         now = time.monotonic()
         self._finish_saving(0)
-        is_saved = all(held.is_saved for held in self._partitions.values())
-        if self._partitions and not self._saving and now >= self._saved_at + (LOOK_EVERY if is_saved else SAVE_EVERY):
+        is_saved = all(partition.is_saved for partition in self._partitions.values())
+        if self._partitions and not self._saving and now >= self._saved_at + (POLL_EVERY if is_saved else SAVE_EVERY):
             self._start_saving()
         if not self._committing and now >= self._commit_at and (uncommitted := self._uncommitted()):
             self._committing, self._commit_at = uncommitted, now + COMMIT_EVERY
@@ -51,16 +51,16 @@ class Committer:
         if error and error.code() in DENIED:
             self._refusal = error
         confirmed = {(offset.partition, offset.offset) for offset in offsets if not (error or offset.error)}
-        for held, position in sent.items():
-            if (held.number, position.offset) in confirmed:
-                held.committed = position
+        for partition, position in sent.items():
+            if (partition.number, position.offset) in confirmed:
+                partition.committed = position
 
     def commit_now(self, consumer: Consumer) -> None:
         """Raises KafkaException."""
         if uncommitted := self._uncommitted():
             checked(consumer.commit(offsets=self._commits(uncommitted), asynchronous=False))
-            for held, position in uncommitted.items():
-                held.committed = position
+            for partition, position in uncommitted.items():
+                partition.committed = position
 
     def flush(self, consumer: Consumer) -> None:
         """Saves first, so that the commit has the store's last revision. After a failure, a few records come again."""
@@ -68,21 +68,25 @@ class Committer:
             with suppress(Down):
                 deadline = time.monotonic() + STORE_TIMEOUT
                 self._finish_saving(STORE_TIMEOUT)
-                if not (self._saving or all(held.is_saved for held in self._partitions.values())):
+                if not (self._saving or all(partition.is_saved for partition in self._partitions.values())):
                     self._start_saving()
                     self._finish_saving(deadline - time.monotonic())
         with suppress(KafkaException):
             self.commit_now(consumer)
 
     def _uncommitted(self) -> dict[Partition, Position]:
-        return {held: at for held in self._partitions.values() if (at := held.position()) != held.committed}
+        return {
+            partition: at
+            for partition in self._partitions.values()
+            if (at := partition.position()) != partition.committed
+        }
 
     def _commits(self, positions: Mapping[Partition, Position]) -> list[TopicPartition]:
-        return [commit_for(held.reader, held.number, position) for held, position in positions.items()]
+        return [commit_for(partition.reader, partition.number, position) for partition, position in positions.items()]
 
     def _start_saving(self) -> None:
         partitions = list(self._partitions.values())
-        changed = {held.number: held.position() for held in partitions if not held.is_saved}
+        changed = {partition.number: partition.position() for partition in partitions if not partition.is_saved}
         saving = in_background(lambda: self._locator.save(partitions[0].reader, changed))
         self._saving, self._saved_at = (saving, partitions), time.monotonic()
 
@@ -91,15 +95,15 @@ class Committer:
             return
         (saving, partitions), self._saving = self._saving, None
         self._store_is_down = isinstance(saving.exception(), BridgeError)
-        if self._store_is_down:  # the instance's lease reports that, and the commits have the positions meanwhile
+        if self._store_is_down:  # the instance's lease reports the outage, and meanwhile the commits have the positions
             return
         saved = saving.result()
-        for held in partitions:
-            if self._partitions.get(held.number) is not held:
+        for partition in partitions:
+            if self._partitions.get(partition.number) is not partition:
                 continue
-            stored = saved.positions.get(held.number)
-            if saved.has_lost(held.number, held.position()):
+            stored = saved.positions.get(partition.number)
+            if saved.has_lost(partition.number, partition.position()):
                 raise Down("the store has been restored, so reading starts again from its position")
-            if stored and stored.reset_at > held.base.reset_at:
+            if stored and stored.reset_at > partition.template.reset_at:
                 raise Down("the position has been moved, so reading starts again from there")
-            held.stored = stored or held.stored
+            partition.stored = stored or partition.stored

@@ -17,9 +17,9 @@ _NAMES = {  # the first name of each is the one that we write, and the one that 
     "content_type": ("content-type", "Content-Type", "contentType"),
     "content_encoding": ("content-encoding", "Content-Encoding", "contentEncoding"),
 }
-FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
-NAMES = frozenset(FIELD_OF)
-# In `extras` if a header gave the encoding. If the field is empty later on, a step has inflated the body.
+_FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
+NAMES = frozenset(_FIELD_OF)
+# This key is in `extras` if a header gave the encoding. If the field is empty later, a step has inflated the body.
 ENCODED = "kafka.encoded"
 
 
@@ -32,37 +32,37 @@ def _stated(value: Any) -> str | None:
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
 
 
-def _in(parameters: dict[str, Any], field: str) -> list[str]:
+def _stating(parameters: dict[str, Any], field: str) -> list[str]:
     return [name for name in _NAMES[field] if _stated(parameters.get(name))]
 
 
 def fill(message: Message) -> None:
     """Sets the fields that the message's parameters state, unless they are set."""
     for field in _NAMES:
-        if getattr(message, field) is None and (names := _in(message.parameters, field)):
+        if getattr(message, field) is None and (names := _stating(message.parameters, field)):
             setattr(message, field, _stated(message.parameters[names[0]]))
             if field == "content_encoding":
                 message.extras[ENCODED] = True
 
 
-def headers_for(message: Message) -> tuple[Headers, list[str]]:
+def headers_for(message: Message) -> tuple[Headers, dict[str, Any]]:
     """The headers to write after the envelope, and the parameters to hide because they are no longer true."""
     headers: Headers = []
-    untrue: list[str] = []
+    outdated: dict[str, Any] = {}
     for field, usual in _NAMES.items():
-        value, names = getattr(message, field), _in(message.parameters, field)
+        value, names = getattr(message, field), _stating(message.parameters, field)
         if names and _stated(message.parameters[names[0]]) == value:
             continue
         if value is None and not (field == "content_encoding" and ENCODED in message.extras):
             continue
         if value and not names:
             names = [usual[0]]
-        untrue += [name for name in names if name in message.parameters]
+        outdated |= {name: message.parameters[name] for name in names if name in message.parameters}
         if value and values.is_unicode(value):
             for name in names:
                 is_quoted = str(message.parameters.get(name)).startswith('"')
                 headers.append((name, (f'"{value}"' if is_quoted else value).encode()))
-    return headers, untrue
+    return headers, outdated
 
 
 def split(headers: Headers) -> tuple[Headers, dict[str, str]]:
@@ -80,8 +80,8 @@ def split(headers: Headers) -> tuple[Headers, dict[str, str]]:
 
 
 def overrule(message: Message, stated: dict[str, str]) -> None:
-    """A program that passed on our headers, and then stated another type, knows its body better than they do."""
+    """Lets the headers from `split` win, since a program that relays our envelope may have changed the body."""
     for name, value in stated.items():
-        if getattr(message, FIELD_OF[name]) not in (value, _stated(value)):
-            setattr(message, FIELD_OF[name], _stated(value))
+        if getattr(message, _FIELD_OF[name]) not in (value, _stated(value)):
+            setattr(message, _FIELD_OF[name], _stated(value))
             message.parameters[name] = value

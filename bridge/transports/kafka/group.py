@@ -9,11 +9,11 @@ import time
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from bridge.transports.kafka.client import build, code
-from bridge.transports.kafka.settings import KafkaQueue
+from bridge.transports.kafka.settings import KafkaSettings
 
 # A commit waits for the group's coordinator for as long as a session lasts.
 _SETTINGS = {"enable.auto.commit": False, "isolation.level": "read_uncommitted", "session.timeout.ms": 9000}
-_PASSING = (KafkaError._TIMED_OUT, KafkaError._WAIT_COORD, KafkaError.NOT_COORDINATOR)
+_TRANSIENT = (KafkaError._TIMED_OUT, KafkaError._WAIT_COORD, KafkaError.NOT_COORDINATOR)
 
 
 class GroupOffsets:
@@ -22,29 +22,29 @@ class GroupOffsets:
         self._consumer: Consumer | None = None
         self._used_at = 0.0
 
-    def read(self, queue: KafkaQueue, partitions: list[int], timeout: float) -> list[TopicPartition]:
+    def read(self, queue: KafkaSettings, partitions: list[int], timeout: float) -> list[TopicPartition]:
         """Raises KafkaException."""
         wanted = [TopicPartition(queue.name, number) for number in partitions]
         with self._lock:
             self._used_at, wait = time.monotonic(), 0.5
-            consumer = self._opened(queue)
+            consumer = self._get_consumer(queue)
             while True:
                 left = self._used_at + timeout - time.monotonic()
                 try:
                     return consumer.committed(wanted, max(0.1, min(wait, left)))
                 except KafkaException as error:
-                    if code(error) not in _PASSING or left <= wait:
+                    if code(error) not in _TRANSIENT or left <= wait:
                         raise
                     wait *= 2
                 finally:
                     _raise_refusal(consumer)
 
-    def write(self, queue: KafkaQueue, offsets: list[TopicPartition]) -> list[TopicPartition]:
+    def write(self, queue: KafkaSettings, offsets: list[TopicPartition]) -> list[TopicPartition]:
         """For a group that has no members. Raises KafkaException."""
         with self._lock:
-            return self._opened(queue).commit(offsets=offsets, asynchronous=False)
+            return self._get_consumer(queue).commit(offsets=offsets, asynchronous=False)
 
-    def _opened(self, queue: KafkaQueue) -> Consumer:
+    def _get_consumer(self, queue: KafkaSettings) -> Consumer:
         if self._consumer is None:
             self._consumer = build(Consumer, queue, _SETTINGS | {"group.id": queue.group})
         return self._consumer
@@ -58,7 +58,7 @@ class GroupOffsets:
 
 
 def _raise_refusal(consumer: Consumer) -> None:
-    """A refused group shows only among the consumer's events, which must be read in any case."""
+    """A missing right to the group shows only among the consumer's events, which pile up unless they are read."""
     while (event := consumer.poll(0)) is not None:
         if (error := event.error()) and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
             raise KafkaException(error)

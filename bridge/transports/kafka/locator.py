@@ -1,25 +1,28 @@
 """Finds a reader's positions in Kafka and in the store, for reading, `peek`, `seek` and the backlog alike."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from bridge.common import log
 from bridge.common.supervisor import in_background
 from bridge.errors import BridgeError, Down
 from bridge.store import positions
-from bridge.store.database import NoStore
+from bridge.store.database import Database
 from bridge.store.positions import Past, Position, Reader, Saved
+from bridge.store.upgrade import NoStore
 from bridge.transports.context import TransportContext
 from bridge.transports.kafka.cluster import TIMEOUT, Cluster, OffsetRange, TopicInfo
 from bridge.transports.kafka.resume import commit_for, metadata_of, reset, resume
-from bridge.transports.kafka.settings import KafkaQueue
+from bridge.transports.kafka.settings import KafkaSettings
+
+T = TypeVar("T")
 
 STORE_TIMEOUT = 2.0  # seconds to wait for the store where reading can go on without it
 
 
 class PartitionState(NamedTuple):
-    """A reader in one partition."""
+    """Where a reader stands in one partition, and what that was decided from."""
 
     position: Position
     log: OffsetRange  # what the partition holds
@@ -37,12 +40,12 @@ class PartitionState(NamedTuple):
 class Locator:
     """Remembers what the store last said, so that a rule that has started can reconnect while the store is down.
 
-    Methods raise KafkaException or BridgeError. Without a context there is no store, and only the commits count.
+    Methods raise KafkaException or BridgeError. If no rule reads the queue, only the commits count.
     """
 
-    def __init__(self, queue: KafkaQueue, context: TransportContext | None) -> None:
+    def __init__(self, queue: KafkaSettings, context: TransportContext) -> None:
         self.queue = queue
-        self.context = context
+        self._context, self._rule = context, context.rule
         self.left_unread = "", 0  # a topic id, and how much of that topic was unread when the source last closed
         self._saved: dict[Reader, Saved] = {}
         self._past: Past | None = None
@@ -53,26 +56,26 @@ class Locator:
     def locate(
         self, cluster: Cluster, topic: TopicInfo, timeout: float = TIMEOUT, *, ask_store: bool = True
     ) -> dict[int, PartitionState]:
-        """For each partition. Changes nothing."""
+        """The state of each partition. Changes nothing in Kafka or in the store."""
         reader = self.reader(cluster, topic)
         commits = cluster.committed(self.queue, topic.partitions, timeout)
-        markers = {n: marker for n, commit in commits.items() if (marker := metadata_of(commit))}
-        is_fresh = ask_store and self._ask_store(reader, can_do_without=bool(markers))
+        ours = {n: found for n, commit in commits.items() if (found := metadata_of(commit))}
+        is_fresh = ask_store and self._ask_store(reader, can_do_without=bool(ours))
         saved, past = self._saved.get(reader, Saved("", {})), self._past or Past()
         logs = cluster.ranges(reader.topic, topic.partitions, timeout)
 
-        foreign = commits.keys() - markers.keys()
-        is_new = not (markers or past.in_cluster)
+        foreign = commits.keys() - ours.keys()
+        is_new = not (ours or past.in_cluster)
         starts = {n: 0 if past.in_cluster else log.start for n, log in logs.items()}
         if is_new and not (foreign or past.elsewhere) and self.queue.start == "latest":
             starts = cluster.stable_ends(reader.topic, topic.partitions)
         is_inherited = is_new and (past.rule_upgraded or (past.upgraded and bool(foreign)))
 
-        located = {}
+        states = {}
         for n, (start, end) in logs.items():
-            stored, marker = saved.positions.get(n), markers.get(n)
+            stored, metadata = saved.positions.get(n), ours.get(n)
             # A consumer that has not noticed yet commits its place in a deleted topic to the new one of that name.
-            committed = marker.position if marker and marker.topic_id == topic.id else None
+            committed = metadata.position if metadata and metadata.topic_id == topic.id else None
             if n not in foreign:
                 first = Position(starts[n], began=starts[n], former_end=end if is_inherited else 0)
                 position = resume(n, committed, saved, is_fresh=is_fresh) or first
@@ -85,22 +88,23 @@ class Locator:
             else:
                 position = reset(commits[n].offset, Position(0))
             is_restored = is_fresh and committed is not None and saved.has_lost(n, committed)
-            located[n] = PartitionState(position, logs[n], stored, committed, n in foreign, is_restored)
-        return located
+            states[n] = PartitionState(position, logs[n], stored, committed, n in foreign, is_restored)
+        return states
+
+    def _with_store(self, call: Callable[[Database], T], timeout: float = STORE_TIMEOUT) -> T:
+        """Raises BridgeError or TimeoutError."""
+        if not self._rule:
+            raise NoStore
+        return in_background(lambda: call(self._context.store)).result(timeout)
 
     def _ask_store(self, reader: Reader, *, can_do_without: bool) -> bool:
         """False if the store did not answer, and its last answer or the commits must do."""
-        if (context := self.context) is None:
-            return False
         can_do_without |= self._past is not None
-        asked = in_background(
-            lambda: (
-                positions.past(context.store, reader, context.rule),
-                positions.load(context.store, reader),
-            )
-        )
         try:
-            self._past, self._saved[reader] = asked.result(STORE_TIMEOUT if can_do_without else TIMEOUT)
+            self._past, self._saved[reader] = self._with_store(
+                lambda store: (positions.past(store, reader, self._rule), positions.load(store, reader)),
+                STORE_TIMEOUT if can_do_without else TIMEOUT,
+            )
         except NoStore:
             return False
         except (BridgeError, TimeoutError) as error:
@@ -119,16 +123,16 @@ class Locator:
         if cluster.fault:
             raise Down(f"{self.queue.key}: {cluster.fault}")
         reader = self.reader(cluster, topic)
-        self.require_id(topic)
+        require_topic_id(self.queue, topic)
         self.alert_if_deleted(reader)
         if topic is None:  # all that the topic will ever hold is new
             self._begin_in_store(reader, {0: Position(0)})
             return
-        located = self.locate(cluster, topic)
-        new = {n: at.position for n, at in located.items() if not (at.stored or at.committed or at.is_foreign)}
-        if len(new) == len(located) and self._past and self._past.in_cluster:
+        states = self.locate(cluster, topic)
+        new = {n: s.position for n, s in states.items() if not (s.stored or s.committed or s.is_foreign)}
+        if len(new) == len(states) and self._past and self._past.in_cluster:
             log.info("the topic is new, so it is read from its beginning", queue=self.queue.label)
-        if new or not any(at.stored for at in located.values()):
+        if new or not any(state.stored for state in states.values()):
             saved = self._begin_in_store(reader, new)
         if new:
             cluster.commit(self.queue, [commit_for(reader, n, saved.get(n, position)) for n, position in new.items()])
@@ -136,55 +140,53 @@ class Locator:
     def alert_if_deleted(self, reader: Reader) -> None:
         """Raises the alert if the topic that the source last read is gone, and had unread records."""
         (topic_id, count), self.left_unread = self.left_unread, ("", 0)
-        if count and topic_id != reader.topic_id and (context := self.context):
+        if count and topic_id != reader.topic_id:
             log.error("the topic was deleted before all its records were read", queue=self.queue.label, records=count)
             with suppress(BridgeError, TimeoutError):  # with the store down, the log has to do
-                asked = in_background(lambda: positions.note_deleted(context.store, reader, context.rule, count))
-                asked.result(STORE_TIMEOUT)
-
-    def require_id(self, topic: TopicInfo | None) -> None:
-        if topic and not topic.id and self.queue.require_topic_id:
-            raise Down(
-                f"{self.queue.key}: this cluster gives topic {self.queue.name} no id, as Kafka does from 2.8 on, so "
-                "records would be skipped if the topic were deleted and made again; upgrade the cluster, or accept "
-                "that with require_topic_id = false"
-            )
+                self._with_store(lambda store: positions.note_deleted(store, reader, self._rule, count))
 
     def _begin_in_store(self, reader: Reader, new: Mapping[int, Position]) -> dict[int, Position]:
-        if (context := self.context) is None:
-            return {}
         with suppress(BridgeError, TimeoutError):  # the commit has them meanwhile, and they are saved when assigned
-            asked = in_background(lambda: positions.begin(context.store, reader, context.rule, new))
-            self._saved[reader] = asked.result(STORE_TIMEOUT)
+            self._saved[reader] = self._with_store(lambda store: positions.begin(store, reader, self._rule, new))
             self._past = (self._past or Past())._replace(in_cluster=True)
         return self._saved.get(reader, Saved("", {})).positions
 
-    def start_of(self, partition: int, at: PartitionState) -> Position:
+    def start_of(self, partition: int, state: PartitionState) -> Position:
         """Where the member that has been assigned this partition starts."""
-        position, stored = at.position, at.stored
+        position, stored = state.position, state.stored
         fields = {"queue": self.queue.label, "partition": partition, "offset": position.offset}
-        if at.committed and stored and at.committed.store not in ("", stored.store):
+        if state.committed and stored and state.committed.store not in ("", stored.store):
             log.warning("an instance with another store has read in this group, and so took its records", **fields)
-        if at.is_restored:
+        if state.is_restored:
             log.warning("the store has been restored, so reading goes back to its position", **fields)
-        elif at.is_foreign and stored:
+        elif state.is_foreign and stored:
             log.info("the group's offset has been reset, so reading goes on from there", **fields)
-        elif stored and not at.committed:
+        elif stored and not state.committed:
             log.info("the group has no offset, so reading goes on from the store's position", **fields)
-        elif stored and stored.reset_at == position.reset_at and stored.offset >= at.log.start and self._to_database:
+        elif (
+            stored
+            and stored.reset_at == position.reset_at
+            and stored.offset >= state.log.start
+            and self._context.to_database
+        ):
             # The store may have been restored to just before the commit. Receipts make it safe to read that again.
             return stored
         return position
 
-    @property
-    def _to_database(self) -> bool:
-        return self.context is not None and self.context.to_database
-
     def save(self, reader: Reader, changed: Mapping[int, Position]) -> Saved:
         """Returns all of the reader's positions, as the store has them afterwards."""
-        if (context := self.context) is None:
+        if not self._rule:
             return Saved("", dict(changed))
-        store = context.store
-        saved = positions.advance(store, reader, context.rule, changed) if changed else positions.load(store, reader)
+        store = self._context.store
+        saved = positions.advance(store, reader, self._rule, changed) if changed else positions.load(store, reader)
         self._saved[reader] = saved
         return saved
+
+
+def require_topic_id(queue: KafkaSettings, topic: TopicInfo | None) -> None:
+    if topic and not topic.id and queue.require_topic_id:
+        raise Down(
+            f"{queue.key}: this cluster gives topic {queue.name} no id, as Kafka does from 2.8 on, so records would be "
+            "skipped if the topic were deleted and made again; upgrade the cluster, or accept that with "
+            "require_topic_id = false"
+        )

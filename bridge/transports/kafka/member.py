@@ -2,23 +2,25 @@
 
 import threading
 import time
-from collections import defaultdict, deque
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
-from confluent_kafka import Message as Record
 
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
 from bridge.errors import BridgeError, Down
-from bridge.transports.kafka.client import DENIED, build, code, explain, start_thread
+from bridge.transports.kafka.client import DENIED, build, code, explain, start_client_thread
 from bridge.transports.kafka.cluster import PING, Cluster, TopicInfo
 from bridge.transports.kafka.committer import COMMIT_EVERY, Committer
 from bridge.transports.kafka.locator import Locator
-from bridge.transports.kafka.mapping import decode
-from bridge.transports.kafka.partition import Mark, Partition
+from bridge.transports.kafka.mapping import RecordDecoder
+from bridge.transports.kafka.partition import Partition
+from bridge.transports.kit.inbox import Inbox
 
 T = TypeVar("T")
 
@@ -42,7 +44,8 @@ _MEMBERSHIP = {
     "heartbeat.interval.ms": 1000,
     "topic.metadata.refresh.interval.ms": 10_000,  # finds new partitions
 }
-_BUFFER_BYTES = WINDOW_BYTES // 2
+_INBOX_BYTES = WINDOW_BYTES // 2
+_RUN = 512  # the most offsets that a run spans; it divides a block of receipts, so no run lies in two
 _PAUSE_AFTER = 2.0  # a pause throws away what was prefetched, so a short wait for room does without
 _REVOKE_TIMEOUT = 3.0  # the wait for acknowledgements before a partition goes to another member
 # librdkafka reads on at its old offsets when a topic is deleted and made again, so the topic's id is checked before
@@ -62,13 +65,13 @@ class Member:
         self.fault: str | None = None
         self.topic = topic  # None until it exists
         self._queue, self._locator, self._cluster, self._wake = queue, locator, cluster, wake
-        self._changed = threading.Condition()  # guards the next three
-        self._buffer: deque[Any] = deque()  # records, and events of their partitions in their place among them
-        self._bytes = 0
+        self._changed = threading.Condition()  # guards the inbox and the partitions
+        # Each item is a run of one partition's records, or of events, such as that a partition has ended.
+        self._inbox: Inbox[list[Any]] = Inbox(lambda run: sum(map(len, run)))
         self._partitions: dict[int, Partition] = {}
         self._revoked: dict[int, Partition] = {}  # between a revocation and the next assignment
         self._assigned: dict[int, Partition] = {}  # the last assignment, also after it has been revoked
-        self._fetched: dict[int, int] = {}  # how far each partition was fetched when the buffer was last emptied
+        self._fetched: dict[int, int] = {}  # how far each partition was fetched when the inbox was last emptied
         self._committer = Committer(locator, self._partitions)
         self._revocations = 0
         self.has_joined = self._leaving = self._paused = False
@@ -78,39 +81,50 @@ class Member:
             # Under one name, a standby takes the place of a dead member at once and shuts out a frozen one.
             settings["group.instance.id"] = f"queue-bridge.{queue.name}"[:249]
         self._consumer = build(Consumer, queue, settings)
-        self._thread = start_thread("kafka-consume", self._run, self._fail, self._finish)
+        self._thread = start_client_thread("kafka-consume", self._run, self._fail, self._finish)
 
-    def take(self, count: int, size: int) -> list[Delivery]:
+    def read(self, count: int, size: int) -> list[Delivery]:
         deliveries: list[Delivery] = []
-        buffer, partitions, label, cluster = self._buffer, self._partitions, self._queue.label, self._cluster.id
         with self._changed:
-            freed = 0
-            while buffer and count > 0 and size >= 0:
-                record = buffer.popleft()
-                freed += len(record)
-                if record.error() is not None:
-                    self._on_event(record)
-                    continue
-                offset = record.offset()
-                mark, key = partitions[record.partition()].take(offset, record.leader_epoch())
-                delivery = decode(record, label, cluster, mark)
-                delivery.fingerprint = key
-                if offset < mark.base.former_end:
-                    delivery.former_identity = delivery.identity
-                deliveries.append(delivery)
-                count -= 1
-                size -= delivery.size
-            self._bytes -= freed
+            while self._pass_events() and len(deliveries) < count and size >= 0:
+                (run,) = self._inbox.take(1, 0)
+                taken = self._deliver(run[: count - len(deliveries)], size)
+                if rest := run[len(taken) :]:
+                    self._inbox.put_back([rest])
+                deliveries += taken
+                size -= sum(map(attrgetter("size"), taken))
             self._changed.notify()
         return deliveries
 
+    def _deliver(self, run: list[Any], size: int) -> list[Delivery]:
+        """Makes deliveries of the first records of a run, until they are past `size` bytes."""
+        partition = self._partitions[run[0].partition()]
+        decoder = RecordDecoder(self._queue.label, self._cluster.id, self._queue.name, partition.number)
+        deliveries = decoder.deliveries(run, size)
+        offsets = [record.offset() for record in run[: len(deliveries)]]
+        handle, keys = partition.take(offsets, run[0].leader_epoch())
+        for delivery, key in zip(deliveries, keys, strict=True):
+            delivery.handle, delivery.fingerprint = handle, key
+        for delivery in deliveries[: bisect_left(offsets, partition.template.former_end)]:
+            delivery.former_identity = delivery.identity
+        return deliveries
+
+    def _pass_events(self) -> bool:
+        """Acts on the events at the front of the inbox, and tells whether records follow them."""
+        while (run := self._inbox.first()) and run[0].error() is not None:
+            self._inbox.take(1, 0)
+            for event in run:
+                if partition := self._partitions.get(event.partition()):
+                    if event.error().code() == KafkaError._PARTITION_EOF:
+                        partition.reach_end(event.offset())
+                    else:
+                        partition.out_of_range = event.error().str()
+        return run is not None
+
     def ack(self, deliveries: Iterable[Delivery]) -> None:
-        marks: defaultdict[Partition, list[Mark]] = defaultdict(list)
-        for delivery in deliveries:
-            marks[delivery.handle.partition].append(delivery.handle)
         with self._changed:
-            for partition, settled in marks.items():
-                partition.settle(settled)
+            for run, settled in groupby(deliveries, attrgetter("handle")):
+                run.partition.settle(run, [delivery.raw.offset() for delivery in settled])
             self._changed.notify()
 
     def partitions(self) -> dict[int, Partition]:
@@ -125,7 +139,7 @@ class Member:
         with self._changed:
             self._note_fetched()
             return sum(
-                max(0, max(ends.get(n, 0), self._fetched.get(n, 0), held.taken) - held.position().offset)
+                max(0, max(ends.get(n, 0), self._fetched.get(n, 0), held.next_offset) - held.position().offset)
                 for n, held in self._assigned.items()
             )
 
@@ -139,7 +153,7 @@ class Member:
         try:
             self._subscribe()
             while self._is_active():
-                self._committer.keep(self._consumer)
+                self._committer.advance(self._consumer)
                 self._check_id(_ID_WHEN_IDLE)
                 self._come_back_in_range()
                 self._fetch()
@@ -203,55 +217,41 @@ class Member:
 
     def _fetch(self) -> None:
         with self._changed:
-            while self._buffer and self._buffer[0].error() is not None:
-                self._bytes -= len(self._buffer[0])
-                self._on_event(self._buffer.popleft())
-            if self._has_room():
+            self._pass_events()
+            room, room_bytes = WINDOW - sum(map(len, self._inbox)), _INBOX_BYTES - self._inbox.size
+            if has_room := room > 0 and room_bytes > 0:
                 self._room_at = time.monotonic()
             elif not self._paused and time.monotonic() < self._room_at + _PAUSE_AFTER:
                 self._changed.wait(COMMIT_EVERY)
                 return
-            pause = len(self._buffer) > WINDOW // 2 or self._bytes > _BUFFER_BYTES // 2
-            pause = pause if self._paused else not self._has_room()
+        is_half_empty = room >= WINDOW // 2 and room_bytes >= _INBOX_BYTES // 2
+        pause = not (is_half_empty if self._paused else has_room)
         if pause != self._paused:
             self._paused = pause
             (self._consumer.pause if pause else self._consumer.resume)(self._consumer.assignment())
 
-        busy = any(held.open or held.position() != held.committed for held in self._partitions.values())
+        busy = any(held.runs or held.position() != held.committed for held in self._partitions.values())
         if (first := self._consumer.poll(COMMIT_EVERY / 2 if busy else 0.2)) is None:
             return
         revocations = self._revocations
-        records = [first, *self._consumer.consume(self._batch(len(first)), 0)]
+        # This many fit if they are like the first. If they are larger, librdkafka's own queue is the bound.
+        records = [first, *self._consumer.consume(max(1, min(room, room_bytes // (len(first) + 1))), 0)]
         if self._revocations == revocations:
             self._receive(records)
         elif self._partitions:  # revoked and assigned within the one call: old records cannot be told from new
             self.fault = f"group {self._queue.group} rebalanced in the middle of a read"
 
-    def _has_room(self) -> bool:
-        return len(self._buffer) < WINDOW and self._bytes < _BUFFER_BYTES
-
-    def _batch(self, size: int) -> int:
-        """How many more fit, if they are like the last. If they are not, librdkafka's own queue is the bound."""
-        return max(1, min(WINDOW - len(self._buffer), (_BUFFER_BYTES - self._bytes) // (size + 1)))
-
-    def _receive(self, records: list[Record]) -> None:
-        events = list(filter(None, map(Record.error, records)))
+    def _receive(self, records: list[Any]) -> None:
         self._check_id(_ID_GOOD_FOR)
-        for error in events:
+        runs = [list(run) for _, run in groupby(records, _run_of)]
+        errors = [event.error() for run in runs if run[0].error() is not None for event in run]
+        for error in errors:
             if error.code() not in (KafkaError._PARTITION_EOF, KafkaError._AUTO_OFFSET_RESET):
                 raise KafkaException(error)  # librdkafka reads on past a corrupt batch; we must not
         with self._changed:
-            self._buffer += records
-            self._bytes += sum(map(len, records))
-        if len(records) > len(events):
+            self._inbox.put(runs)
+        if len(records) > len(errors):
             self._wake()
-
-    def _on_event(self, event: Any) -> None:
-        if partition := self._partitions.get(event.partition()):
-            if event.error().code() == KafkaError._PARTITION_EOF:
-                partition.reach_end(event.offset())
-            else:
-                partition.out_of_range = event.error().str()
 
     def _come_back_in_range(self) -> None:
         """librdkafka stops fetching a partition whose offset is outside the log, until it is assigned again."""
@@ -259,7 +259,7 @@ class Member:
             logs = self._retrying(lambda: self._cluster.ranges(self._queue.name, list(self._partitions)))
             self._check_id(0)
             with self._changed:
-                self._unbuffer()
+                self._clear_inbox()
                 for number, held in self._partitions.items():
                     held.fit_into(logs[number])
             self._assign()
@@ -276,19 +276,24 @@ class Member:
             assert topic
             # The broker that told of the topic may not know yet of partitions that were just added.
             topic = topic._replace(partitions=[partition.partition for partition in assigned])
-            located = self._retrying(lambda: self._locator.locate(self._cluster, topic)) if assigned else {}
+            states = self._retrying(lambda: self._locator.locate(self._cluster, topic)) if assigned else {}
             reader, partitions = self._locator.reader(self._cluster, topic), {}
-            for number, at in located.items():
+            for number, state in states.items():
                 held = revoked.get(number)
-                if not held or at.is_foreign or at.is_restored or at.position.rank > (held.base.reset_at, held.taken):
-                    held = Partition(reader, number, self._locator.start_of(number, at), at.stored)
+                if (
+                    not held
+                    or state.is_foreign
+                    or state.is_restored
+                    or state.position.rank > (held.template.reset_at, held.next_offset)
+                ):
+                    held = Partition(reader, number, self._locator.start_of(number, state), state.stored)
                 partitions[number] = held
             with self._changed:
                 for number, held in partitions.items():
-                    held.fit_into(located[number].log)
+                    held.fit_into(states[number].log)
                 self._partitions.update(partitions)
                 self._assigned = partitions
-            if any(at.is_foreign for at in located.values()):
+            if any(state.is_foreign for state in states.values()):
                 # Before any record is delivered, or after a crash the same reset would be obeyed a second time.
                 self._committer.commit_now(consumer)
             self._assign()
@@ -305,17 +310,17 @@ class Member:
         self._consumer.resume(assigned)  # librdkafka remembers an earlier pause
         self._paused = False
         for held in partitions:
-            if held.base.leader_epoch >= 0:  # only a seek makes librdkafka ask whether the log has been cut short
-                place = TopicPartition(name, held.number, held.taken, leader_epoch=held.base.leader_epoch)
+            if held.template.leader_epoch >= 0:  # only a seek makes librdkafka ask whether the log has been cut short
+                place = TopicPartition(name, held.number, held.next_offset, leader_epoch=held.template.leader_epoch)
                 self._retrying(partial(self._consumer.seek, place))
 
     def _on_revoke(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
         """Every rebalance revokes all partitions."""
         partitions = dict(self._partitions)
         with self._changed:
-            self._unbuffer()
+            self._clear_inbox()
             self._changed.wait_for(
-                lambda: self._leaving or not any(p.open for p in partitions.values()), _REVOKE_TIMEOUT
+                lambda: self._leaving or not any(p.runs for p in partitions.values()), _REVOKE_TIMEOUT
             )
         if not self._leaving:
             self._committer.flush(consumer)
@@ -324,14 +329,18 @@ class Member:
 
     def _on_lost(self, consumer: Consumer, lost: list[TopicPartition]) -> None:
         with self._changed:
-            self._unbuffer()
+            self._clear_inbox()
             self._partitions.clear()
         self._revocations += 1
 
     def _note_fetched(self) -> None:
-        self._fetched |= {each.partition(): each.offset() + 1 for each in self._buffer if each.error() is None}
+        self._fetched |= {run[0].partition(): run[-1].offset() + 1 for run in self._inbox if run[0].error() is None}
 
-    def _unbuffer(self) -> None:
+    def _clear_inbox(self) -> None:
         self._note_fetched()
-        self._buffer.clear()
-        self._bytes = 0
+        self._inbox.clear()
+
+
+def _run_of(record: Any) -> object:
+    """Equal for neighbours that can share a run. All events give None."""
+    return (record.partition(), record.leader_epoch(), record.offset() // _RUN) if record.error() is None else None

@@ -3,50 +3,51 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from confluent_kafka import KafkaException, Producer
 
-from bridge.transports.kafka.client import build, explain, start_thread
-from bridge.transports.kafka.cluster import identity
-from bridge.transports.kafka.settings import KafkaQueue
+from bridge.transports.context import TransportContext
+from bridge.transports.kafka.client import build, explain, start_client_thread
+from bridge.transports.kafka.settings import KafkaSettings
 from bridge.transports.kit.connections import Shared
 
 _WRITING = {
     "enable.idempotence": True,
     "acks": "all",
-    "partitioner": "murmur2_random",  # Java's
-    "linger.ms": 2,  # so that the records of one `submit` share their requests
-    # A record that librdkafka gave up on would be overtaken by later ones, so destinations keep the time themselves.
-    "message.timeout.ms": 0,
+    "partitioner": "murmur2_random",  # puts each key where Java's producer does
+    "linger.ms": 2,  # so that the records of one `write` share their requests
+    "message.timeout.ms": 0,  # never, or later records would overtake one that librdkafka has given up on
 }
 
 
 class SharedProducer:
-    def __init__(self, queue: KafkaQueue, settings: Mapping[str, Any]) -> None:
+    def __init__(self, queue: KafkaSettings, overrides: Mapping[str, int]) -> None:
         self.fault: str | None = None
-        self.retired = False  # it holds abandoned records, so it gets no new users and ends with its last
+        self.is_retired = False  # it holds abandoned records, so it gets no new users and ends with its last
         self.listeners: set[Callable[[], None]] = set()
-        self.producer = build(lambda chosen: Producer({**chosen, **settings}), queue, _WRITING)
+        self.client = build(lambda chosen: Producer({**chosen, **overrides}), queue, _WRITING)
         self._closing = threading.Event()
-        start_thread("kafka-produce", self._run, self._fail, self._finish)
+        start_client_thread("kafka-produce", self._run, self._fail, self._finish)
 
     def is_broken(self) -> bool:
-        return self.retired or self.fault is not None
+        return self.is_retired or self.fault is not None
 
     def close(self) -> None:
         with suppress(KafkaException):
-            self.producer.purge(blocking=False)
+            self.client.purge(blocking=False)
         self._closing.set()
 
     def _run(self) -> None:
         while not self._closing.is_set():
             try:
-                self.producer.poll(0.2)
+                self.client.poll(0.2)
             except KafkaException as error:
-                self.fault = f"the producer failed: {explain(error)}"
-            for listener in tuple(self.listeners):
-                listener()
+                self._fail(f"the producer failed: {explain(error)}")
+            self._notify()
+
+    def _notify(self) -> None:
+        for listener in tuple(self.listeners):
+            listener()
 
     def _fail(self, reason: str) -> None:
         self.fault = self.fault or reason
@@ -54,24 +55,29 @@ class SharedProducer:
     def _finish(self) -> None:
         """After a fault of this thread, each destination must still answer for what it has in flight."""
         while not self._closing.wait(0.2):
-            for listener in tuple(self.listeners):
-                listener()
+            self._notify()
         with suppress(KafkaException):
-            self.producer.purge()
-            self.producer.close()
+            self.client.purge()
+            self.client.close()
 
 
-_senders: Shared[SharedProducer] = Shared(limit=24)  # so many full windows fit librdkafka's queue of 100,000 records
+def _producers() -> Shared[SharedProducer]:
+    return Shared(limit=24)  # so many full windows fit librdkafka's queue of 100,000 records
 
 
 @contextmanager
-def sending(queue: KafkaQueue, settings: Mapping[str, Any], listener: Callable[[], None]) -> Iterator[SharedProducer]:
+def producing(
+    queue: KafkaSettings, context: TransportContext, overrides: Mapping[str, int], listener: Callable[[], None]
+) -> Iterator[SharedProducer]:
     """`listener` is called after each round of delivery reports, and five times a second without any."""
-    key = (identity(queue), frozenset(settings.items()))
-    sender = _senders.acquire(key, lambda: SharedProducer(queue, settings))
-    sender.listeners.add(listener)
+    overrides = {"message.max.bytes": queue.max_message_size, **overrides}
+    # A producer whose queue the user has resized is not shared, or one rule could leave another no room in it.
+    owner = listener if "queue.buffering.max.messages" in queue.options else None
+    producers, key = context.shared.get(_producers), (frozenset((queue.properties() | overrides).items()), owner)
+    producer = producers.acquire(key, lambda: SharedProducer(queue, overrides))
+    producer.listeners.add(listener)
     try:
-        yield sender
+        yield producer
     finally:
-        sender.listeners.discard(listener)
-        _senders.release(key, sender)
+        producer.listeners.discard(listener)
+        producers.release(key, producer)

@@ -32,10 +32,10 @@ def commit_for(reader: Reader, partition: int, position: Position) -> TopicParti
 def metadata_of(commit: TopicPartition) -> CommitMetadata | None:
     """None if another program made this commit, also if it kept our metadata beside an offset of its own."""
     try:
-        marker = _decode(commit.metadata or "")
+        metadata = _decode(commit.metadata or "")
     except msgspec.DecodeError:
         return None
-    return marker if marker.position.offset == commit.offset else None
+    return metadata if metadata.position.offset == commit.offset else None
 
 
 def reset(offset: int, current: Position, *others: Position | None) -> Position:

@@ -1,21 +1,15 @@
 """The keys of a Kafka queue."""
 
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from bridge.common.settings import Duration, Secret, Settings, Size, Text, Tls
-from bridge.contracts import Destination, Source
 from bridge.errors import ConfigError
-from bridge.message import MAX_BODY, Message
-from bridge.transports.context import TransportContext
+from bridge.message import MAX_BODY
 from bridge.transports.kafka.options import Options
-from bridge.transports.queue import Capabilities, Driver, Queue
-
-if TYPE_CHECKING:
-    from bridge.transports.kafka.locator import Locator
+from bridge.transports.queue import Capabilities, Driver, Queue, Role
 
 PORT = 9092
 Mechanism = Annotated[
@@ -36,9 +30,7 @@ class Sasl(Settings):
     password: Secret | None = Field(None, description="That user's password; default: the one in the url")
 
 
-class KafkaQueue(Queue):
-    """A topic, read through a consumer group."""
-
+class KafkaSettings(Queue):
     capabilities = Capabilities(
         identity=True, order=True, exclusive=True, groups=True, backlog=True, wake=True, cumulative_ack=True
     )
@@ -68,45 +60,10 @@ class KafkaQueue(Queue):
 
     @property
     def group(self) -> str:
-        # One group per topic: a rebalance stirs the whole group, and names in the config may change.
+        # The default is named after the topic: a rebalance interrupts a whole group, and a rule may be renamed.
         return self.consumer_group or f"queue-bridge.{self.name}"
 
-    def locator(self, context: TransportContext) -> "Locator":
-        from bridge.transports.kafka.locator import Locator
-
-        return Locator(self, context if context.rule else None)
-
-    def source(self, context: TransportContext) -> Source:
-        from bridge.transports.kafka.source import KafkaSource
-
-        return KafkaSource(self.locator(context), context.exclusive)
-
-    def destination(self, context: TransportContext) -> Destination:
-        from bridge.transports.kafka.destination import KafkaDestination
-
-        return KafkaDestination(self)
-
-    def peek(self, context: TransportContext) -> Iterator[Message]:
-        from bridge.transports.kafka.peek import peek
-
-        return peek(self.locator(context))
-
-    def probe(self, context: TransportContext) -> int | None:
-        from bridge.transports.kafka.peek import probe
-
-        return probe(self.locator(context))
-
-    def check_source(self, context: TransportContext) -> list[str]:
-        from bridge.transports.kafka.checks import check_source
-
-        return check_source(self.locator(context))
-
-    def check_destination(self, context: TransportContext) -> list[str]:
-        from bridge.transports.kafka.checks import check_destination
-
-        return check_destination(self)
-
-    def faults(self, role: Literal["source", "destination"]) -> list[str]:
+    def faults(self, role: Role) -> list[str]:
         faults = []
         if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", self.name) or self.name in (".", ".."):
             faults.append(f"{self.key}: {self.name!r} is no topic name; use up to 249 of A-Z, a-z, 0-9, '.', '_', '-'")
@@ -115,25 +72,20 @@ class KafkaQueue(Queue):
                 self._servers()
             except ConfigError as error:
                 faults += error.faults
-        faults += self._exposures()
-        if self.options:
-            from bridge.transports.kafka.client import option_faults
-
-            faults += option_faults(self)
-        return faults
+        return faults + self._password_faults()
 
     def needs_subscribing(self) -> bool:
         return self.start == "latest"
 
-    def place(self, role: Literal["source", "destination"]) -> str:
+    def place(self, role: Role) -> str:
         hosts = str(self.url).lower().removeprefix("kafka://").rstrip("/").split(",")
         servers = ",".join(sorted(host.strip().removesuffix(f":{PORT}") for host in hosts))
         return f"kafka://{servers} {self.name}" + (f" {self.group}" if role == "source" else "")
 
     def properties(self) -> dict[str, str]:
         """What librdkafka needs to reach the cluster, then the user's options. Raises ConfigError."""
-        if exposures := self._exposures():
-            raise ConfigError(*exposures)
+        if faults := self._password_faults():
+            raise ConfigError(*faults)
         protocol = ("sasl_" if self.sasl else "") + ("ssl" if self.tls else "plaintext")
         properties = {"bootstrap.servers": self._servers(), "security.protocol": protocol}
         if tls := self.tls:
@@ -152,7 +104,7 @@ class KafkaQueue(Queue):
             properties |= {"sasl.mechanism": sasl.mechanism, "sasl.username": user, "sasl.password": password}
         return properties | {name: v if isinstance(v, str) else v.reveal() for name, v in self.options.items()}
 
-    def _exposures(self) -> list[str]:
+    def _password_faults(self) -> list[str]:
         if self.sasl and self.sasl.mechanism == "PLAIN" and "tls" not in self.model_fields_set:
             return [f"{self.key}.sasl: PLAIN would send the password in clear; add tls = {{}}, or else tls = false"]
         return []
