@@ -98,8 +98,12 @@ def test_the_worker_renews_a_slow_message_so_that_it_is_delivered_once(site):
     with rig(site, broker=harness.source(), service=service) as running, harness.reader() as rival:
         running.until(lambda: in_work)
         end = time.monotonic() + 2 * harness.queue.deadline
-        running.until(lambda: rival.read() or time.monotonic() > end)
-        assert time.monotonic() > end, "the rival got the message"
+
+        def has_waited():
+            assert not rival.read()
+            return time.monotonic() > end
+
+        running.until(has_waited)
         service.report(in_work, Done.DELIVERED)
         running.until(lambda: harness.queue.probe(None) == 0)
     assert [delivery.message.body for delivery in in_work] == [b"slow"]
