@@ -116,9 +116,9 @@ def _version(text: str) -> str:
 )
 def print_(dialect: str | None, since: str | None, tables: str) -> None:
     """Print the SQL that sets up the store or a queue's database, for a DBA to run."""
-    from bridge.store import migrations
+    from bridge.store import dialects, migrations
 
-    dialect = dialect or ("sqlite" if config_loader()().store.url.scheme == "sqlite" else "postgresql")
+    dialect = dialect or dialects.name_for(config_loader()().store.url)
     click.echo(migrations.script(dialect, since, queues=tables != "store", store=tables != "queues"), nl=False)
 
 

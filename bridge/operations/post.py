@@ -193,7 +193,7 @@ class Posters:
                 # A new store that is written under another spelling would get only the tables of a queue's database.
                 elif (
                     isinstance(target, DatabaseQueue)
-                    and target.url.scheme == "sqlite"
+                    and databases.at(target.url).dialect.is_local
                     and databases.is_store(target.url)
                 ):
                     config = with_store_aliases(config, {target.url})

@@ -19,7 +19,7 @@ from bridge.common import secrets
 from bridge.config import Config, Rule, Topic
 from bridge.config.loader import housekeeping_rules
 from bridge.errors import ConfigError
-from bridge.store.database import sqlite_path
+from bridge.store import dialects
 from bridge.store.registry import ConfigSummary, Profile, Reader
 from bridge.transports.queue import Queue
 
@@ -31,7 +31,7 @@ def _digest(*parts: object) -> str:
 def _resolved(url: secrets.Url) -> str:
     """The URL with its variables filled in and without its login."""
     try:
-        return f"sqlite:///{sqlite_path(url).resolve()}" if url.scheme == "sqlite" else repr(url.address())
+        return dialects.resolved(url)
     except ConfigError:  # a rule that this instance does not run may lack its variables
         return str(url)
 

@@ -1,6 +1,5 @@
 """A lookup by the user's own SQL query, read-only and with bound values."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
@@ -14,28 +13,11 @@ from bridge.errors import ConfigError, DeliveryError, Down, Reject, Retry, Unava
 from bridge.expressions import Scope, as_text, read_json, write_json
 from bridge.message import Message
 from bridge.steps.lookup_pool import LookupPool
-from bridge.store.database import create_engine, sqlite_path
+from bridge.store import dialects
 from bridge.tasks.base import one_line
 from bridge.transports import SQL_SCHEMES
 
 MAX_CONNECTIONS = 16
-# These settings end with the transaction, so a pooler such as PgBouncer can pass the connection on unchanged.
-_FOR_THIS_QUERY = (
-    "SELECT set_config('statement_timeout', '{}', true), set_config('extra_float_digits', '3', true),"
-    " set_config('intervalstyle', 'iso_8601', true)"
-)
-
-
-def _set_up_postgres(connection: Any, record: Any) -> None:
-    from psycopg.types.json import set_json_loads
-    from psycopg.types.string import TextLoader
-
-    def load_json(data: Any) -> Any:
-        return read_json(bytes(data))
-
-    connection.prepare_threshold = None  # behind a pooler, the next transaction may run in another session
-    set_json_loads(load_json, connection)  # the default rounds fractions to floats
-    connection.adapters.register_loader("interval", TextLoader)  # the default makes 30 days of a month
 
 
 def _finite(value: Any) -> Any:
@@ -54,12 +36,9 @@ class SqlLookup(LookupPool):
         try:
             if url.scheme not in SQL_SCHEMES:
                 raise Down(f"{url.key}: a lookup with a query needs a postgresql:// or sqlite:/// URL")
-            self._is_sqlite = url.scheme == "sqlite"
-            if self._is_sqlite and not sqlite_path(url).is_file():  # connecting would make an empty one
-                raise Down(f"{url.key}: {sqlite_path(url)} does not exist")
-            self._engine = create_engine(url, pool_size=min(self.consumers, MAX_CONNECTIONS), max_overflow=0)
-            if not self._is_sqlite:
-                sa.event.listen(self._engine, "connect", _set_up_postgres, insert=True)
+            self._dialect = dialects.for_url(url)
+            size = min(self.consumers, MAX_CONNECTIONS)
+            self._engine = self._dialect.lookup_engine(read_json, pool_size=size, max_overflow=0)
             with self._connect():
                 pass
         except ConfigError as error:
@@ -75,19 +54,10 @@ class SqlLookup(LookupPool):
     @contextmanager
     def _connect(self) -> Iterator[sa.Connection]:
         assert self._engine
-        timeout = self.step.timeout
         connected = False
         try:
             with self._engine.connect() as connection:
-                driver: Any = connection.connection.driver_connection
-                if self._is_sqlite:
-                    deadline = time.monotonic() + timeout
-                    driver.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
-                    connection.exec_driver_sql("PRAGMA query_only = ON")
-                else:
-                    driver.read_only, driver.patience = True, timeout + 5
-                    millis = min(int(timeout * 1000) + 1, 2**31 - 1)
-                    connection.exec_driver_sql(_FOR_THIS_QUERY.format(millis))
+                self._dialect.begin_lookup(connection, self.step.timeout)
                 connected = True
                 yield connection
         except sa.exc.SQLAlchemyError as error:
@@ -104,11 +74,7 @@ class SqlLookup(LookupPool):
         return Unavailable(f"{self.step.key}.query: {'timed out' if cause == 'interrupted' else cause}")
 
     def _bound(self, value: Any) -> Any:
-        if isinstance(value, dict | list):
-            return as_text(value)
-        if self._is_sqlite and (isinstance(value, Decimal) or (isinstance(value, int) and abs(value) >= 2**63)):
-            return str(value)  # SQLite has no such numbers; a numeric column converts the text
-        return Decimal(value) if isinstance(value, Decimal) else value
+        return as_text(value) if isinstance(value, dict | list) else self._dialect.bindable(value)
 
     def fetch(self, message: Message, scope: Scope) -> Any:
         step = self.step

@@ -16,13 +16,14 @@ from bridge.store.schema import (
     among,
     audit,
     automatic_id,
+    byte_length,
     id_list,
     in_state,
     inserted_at,
     is_ready,
-    just,
     messages,
     now,
+    sorted_equal,
     unclaimed,
     word,
 )
@@ -126,7 +127,7 @@ def _walks(connection: sa.Connection, selection: Selection) -> list[sa.Select[An
     """Stretches of indexes that hold the selection between them, each in the order of the rows."""
 
     def along(column: Any, value: str, *fixed: sa.ColumnElement[bool]) -> sa.Select[Any]:
-        select = sa.select(m.c.id).where(*fixed, just(column, value), m.c.id > selection.after)
+        select = sa.select(m.c.id).where(*fixed, sorted_equal(column, value), m.c.id > selection.after)
         return select.order_by(column, m.c.id)
 
     queues = counts.queues(connection) if selection.queues is None else selection.queues
@@ -212,10 +213,7 @@ def read(database: Database, ids: Sequence[int], body_bytes: int | None, *, skim
     To `skim` leaves large bodies out, since SQLite reads a whole value to give its start.
     """
     content = rows.content()
-    size: Any = sa.func.length(m.c.body)
-    if database.is_sqlite:  # where a producer may have put text, which is measured in characters
-        is_text = sa.func.typeof(m.c.body) == word("text")
-        size = sa.case((is_text, sa.func.length(sa.cast(m.c.body, sa.LargeBinary))), else_=size)
+    size = byte_length(m.c.body)
     if body_bytes is not None:
         start = sa.func.substr(m.c.body, 1, sa.cast(body_bytes, sa.Integer))
         body = sa.case((size <= body_bytes, m.c.body), (size <= 2**20 if skim else sa.true(), start))

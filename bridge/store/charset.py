@@ -1,4 +1,4 @@
-"""Any text in a PostgreSQL database whose encoding is not UTF8.
+"""Stores any text in a database whose encoding is not UTF-8.
 
 A character that the encoding lacks is stored as U+001A and six hex digits, and is read back as itself: "5 €" is
 "5 \\x1a0020ac" in LATIN1. Every other character is stored as other programs would store it. The connection must use the
@@ -7,12 +7,6 @@ database's own encoding, so that the server converts nothing, and no row can fai
 
 import re
 from functools import lru_cache
-from typing import Any
-
-import psycopg
-from psycopg.abc import Buffer
-from psycopg.adapt import Dumper, Loader
-from psycopg.pq import Format
 
 _ESCAPE = "\x1a"  # ASCII's "substitute". JSON never holds it as it is.
 _ESCAPED = re.compile("\x1a((?:0[0-9a-f]|10)[0-9a-f]{4})")
@@ -34,30 +28,3 @@ def encode(text: str, codec: str) -> bytes:
 
 def decode(data: bytes, codec: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), data.decode(codec, "surrogateescape"))
-
-
-def adapt(connection: psycopg.Connection[Any]) -> None:
-    """Makes every text that the connection sends or receives go through `encode` and `decode`."""
-    # SQL_ASCII takes any bytes, and what 0.1.0 put there is UTF-8.
-    codec = "utf-8" if connection.info.encoding == "ascii" else connection.info.encoding
-
-    class UntypedDumper(Dumper):
-        def dump(self, text: str) -> bytes:
-            return encode(text, codec)
-
-    class CopyDumper(UntypedDumper):
-        format = Format.BINARY
-        oid = psycopg.postgres.types["text"].oid
-
-    class TextLoader(Loader):
-        def load(self, data: Buffer) -> str:
-            return decode(bytes(data), codec)
-
-    class BinaryLoader(TextLoader):
-        format = Format.BINARY
-
-    for dumper in (CopyDumper, UntypedDumper):  # the last one serves bound values
-        connection.adapters.register_dumper(str, dumper)
-    for name in ("text", "varchar", "name"):
-        for loader in (TextLoader, BinaryLoader):
-            connection.adapters.register_loader(name, loader)

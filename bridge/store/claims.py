@@ -18,11 +18,11 @@ from bridge.store.schema import (
     in_state,
     instances,
     is_ready,
-    just,
     messages,
     not_dead,
     now,
     one_of,
+    sorted_equal,
     unclaimed,
     word,
 )
@@ -76,7 +76,7 @@ def is_fit(table: sa.FromClause) -> sa.ColumnElement[bool]:
 
 def _is_free(row: sa.FromClause, dead: bool) -> sa.ColumnElement[bool]:
     if dead:
-        return sa.and_(just(row.c.queue, QUEUE), in_state("dead", row), row.c.claim.is_(None))
+        return sa.and_(sorted_equal(row.c.queue, QUEUE), in_state("dead", row), row.c.claim.is_(None))
     return sa.and_(in_queue(row.c.queue, QUEUE), is_ready(row))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.store.database import Database
-from bridge.store.schema import census, in_state, is_live, is_ready, just, messages, now
+from bridge.store.schema import census, in_state, is_live, is_ready, messages, now, sorted_equal
 
 m = messages
 EXACT_UP_TO = 20_000  # beyond this, the count that a running instance last took will do
@@ -30,7 +30,7 @@ _CENSUS = sa.select(census.c.total, census.c.counted_at).where(
 
 
 def _first(column: Any, condition: Any) -> Any:
-    select = sa.select(now - column).where(just(m.c.queue, _QUEUE), condition).order_by(m.c.queue, m.c.id)
+    select = sa.select(now - column).where(sorted_equal(m.c.queue, _QUEUE), condition).order_by(m.c.queue, m.c.id)
     return select.limit(1).scalar_subquery()
 
 

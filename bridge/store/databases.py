@@ -10,8 +10,8 @@ from typing import Protocol
 from bridge.common.secrets import Url
 from bridge.common.supervisor import in_background
 from bridge.errors import ConfigError, Unavailable
+from bridge.store import dialects
 from bridge.store.database import Database
-from bridge.store.identity import is_same
 from bridge.store.lease import Lease
 
 COMPARE_WITHIN = 3.0  # seconds that a start or a command waits to learn whether a URL names the store
@@ -101,7 +101,8 @@ class Databases:
         """Does this URL name the store's database in other words? Raises BridgeError while that cannot be known."""
         key = _key(url)
         if key not in self._is_store:
-            self._is_store[key] = is_same(self.store, self.at(url))
+            is_alike = dialects.name_for(url) == dialects.name_for(self._settings.url)
+            self._is_store[key] = is_alike and self.store.is_same(self.at(url))
         return self._is_store[key]
 
     def store_aliases(self, urls: Iterable[Url], timeout: float) -> set[Url]:

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from bridge.contracts import Delivery, digest
 from bridge.store import rows
 from bridge.store.database import Database
+from bridge.store.dialect import Dialect, dialect_of, driver_of
 from bridge.store.schema import CLOCK, messages, now, receipts
 
 # Records of a log share their receipts: one row has a bit for each of 4,096 offsets in a row. The key of such a record
@@ -23,36 +24,31 @@ _IN_BLOCK = b"\xb1\x0c\x4b\x17"
 _BLOCK_NAME = (2**80 - 1) << 16
 _NOT_FORMER = b"not from 0.1.0.."  # the content of a receipt under 0.1.0's key that 0.1.0 did not write
 
-# The keys travel as one value, which costs the driver far less than an array or a row for each.
-_STEPS = {
-    "postgresql": "WITH s(n) AS (SELECT generate_series(1, CAST(:size AS INTEGER), {width}))",
-    "sqlite": "WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + {width} FROM s WHERE n + {width} < :size)",
-}
 _SET_BITS = sa.update(receipts).where(receipts.c.key == sa.bindparam("block")).values(content=sa.bindparam("bits"))
 
 
-def _insert(dialect: str, key_width: int, content: str) -> str:
+# In these statements all keys travel as one bound value, which the database cuts up. That costs the driver far less
+# than an array does, or a row for each key.
+def _insert(dialect: Dialect, key_width: int, content: str) -> str:
     return (
         f"INSERT INTO bridge_receipts (key, content, expires_at) SELECT substr(:keys, n, {key_width}), {content}, "
-        f"{CLOCK[dialect]} + :keep FROM s WHERE true"
+        f"{CLOCK[dialect.name]} + :keep FROM s WHERE true"
     )
 
 
-@cache
-def _issue(dialect: str, paired: bool) -> sa.TextClause:
-    """`paired` if each key has its content behind it."""
-    steps = _STEPS[dialect].format(width=32 if paired else 16)
+@lru_cache(64)
+def _issue(dialect: Dialect, paired: bool) -> sa.TextClause:
+    """Inserts the receipts that are new, and returns their keys. If `paired`, each key has its content behind it."""
     insert = _insert(dialect, 16, "substr(:keys, n + 16, 16)" if paired else "NULL")
-    insert += " ON CONFLICT DO NOTHING RETURNING key"
-    if dialect == "sqlite":
-        return sa.text(f"{steps} {insert}")
-    return sa.text(f"{steps}, issued AS ({insert}) SELECT coalesce(string_agg(key, ''), '') FROM issued")
+    numbers = dialect.numbers(32 if paired else 16)
+    return sa.text(dialect.joining_keys(numbers, f"{insert} ON CONFLICT DO NOTHING RETURNING key"))
 
 
-@cache
-def _lock_blocks(dialect: str) -> sa.TextClause:
+@lru_cache(64)
+def _lock_blocks(dialect: Dialect) -> sa.TextClause:
+    """Creates or renews the row of each block, which locks it, and returns its bits."""
     return sa.text(
-        f"{_STEPS[dialect].format(width=14)} {_insert(dialect, 14, 'NULL')} "
+        f"{dialect.numbers(14)} {_insert(dialect, 14, 'NULL')} "
         "ON CONFLICT (key) DO UPDATE SET expires_at = excluded.expires_at RETURNING key, content"
     )
 
@@ -110,7 +106,7 @@ def _add_receipts(
     """Returns the keys that had no receipt, joined."""
     wanted = b"".join([key + contents[key] for key in keys] if contents else keys)
     arguments = {"keys": wanted, "size": len(wanted), "keep": int(keep * 1000)}
-    return b"".join(connection.scalars(_issue(connection.dialect.name, bool(contents)), arguments).all())
+    return b"".join(connection.scalars(_issue(dialect_of(connection), bool(contents)), arguments).all())
 
 
 def _set_bits(connection: sa.Connection, keys: list[bytes], keep: float) -> list[bytes]:
@@ -120,7 +116,7 @@ def _set_bits(connection: sa.Connection, keys: list[bytes], keep: float) -> list
     by_block = {block: list(members) for block, members in groupby(keys, itemgetter(slice(14)))}
     arguments = {"keys": b"".join(by_block), "size": 14 * len(by_block), "keep": int(keep * 1000)}
     issued, changes = [], []
-    for block, content in connection.execute(_lock_blocks(connection.dialect.name), arguments).all():
+    for block, content in connection.execute(_lock_blocks(dialect_of(connection)), arguments).all():
         members = by_block[block]
         bits = bytearray((content or b"").ljust(int.from_bytes(members[-1][14:]) // 8 + 1, b"\0"))
         for key in members:
@@ -163,7 +159,7 @@ def contents_of(connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes,
 def add(database: Database, connection: sa.Connection, encoded: Sequence[tuple[Any, ...]], *more: str) -> None:
     """Inserts rows from `rows.encode`, with any `more` columns. The caller signals their queues after the commit."""
     if encoded:
-        database.insert(connection, messages, rows.COLUMNS + more, encoded)
+        database.dialect.bulk_insert(driver_of(connection), messages, rows.COLUMNS + more, encoded)
 
 
 def add_failed(connection: sa.Connection, failed: Iterable[tuple[tuple[Any, ...], dict[str, Any]]]) -> None:

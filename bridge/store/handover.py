@@ -6,20 +6,17 @@ import sqlalchemy as sa
 
 from bridge.store.database import Database
 from bridge.store.enqueue import is_in_block
-from bridge.store.schema import messages, receipts
+from bridge.store.schema import messages
 
 m = messages
 AT_ONCE = 5000  # SQLite limits the bound values of a statement
-_END = sa.delete(receipts).where(receipts.c.key.in_(sa.bindparam("keys", expanding=True)))
-_END_ARRAY = sa.delete(receipts).where(receipts.c.key == sa.any_(sa.bindparam("keys", type_=sa.ARRAY(sa.LargeBinary))))
 
 
 def end_receipts(database: Database, keys: Sequence[bytes]) -> None:
-    statement = _END if database.is_sqlite else _END_ARRAY
     keys = [key for key in keys if not is_in_block(key)]  # a reset gives those records new keys, so their bits may stay
     for start in range(0, len(keys), AT_ONCE):
         with database.write() as connection:
-            connection.execute(statement, {"keys": keys[start : start + AT_ONCE]})
+            database.dialect.delete_receipts(connection, keys[start : start + AT_ONCE])
 
 
 def with_rows(connection: sa.Connection, queue: str, fingerprints: Collection[bytes]) -> set[bytes]:

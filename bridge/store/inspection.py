@@ -1,16 +1,17 @@
 """For `check --connect`: what a database would refuse us, and by which of its settings it may lose rows."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cache
 
 import sqlalchemy as sa
 
 from bridge.common.secrets import Url, redact
 from bridge.errors import BridgeError
-from bridge.store import schema, upgrade
-from bridge.store.database import Database, NoStore, create_engine
-from bridge.store.sqlite import sqlite_obstacle, sqlite_path
+from bridge.store import dialects, schema, upgrade
+from bridge.store.database import Database, NoStore
+from bridge.store.dialect import ErrorKind
 
 Rights = Mapping[str, tuple[str, ...]]  # by table
 _ALL = ("SELECT", "INSERT", "UPDATE", "DELETE")
@@ -18,64 +19,39 @@ _LOOKING: Rights = dict.fromkeys((schema.VERSION_TABLE, "bridge_store", "bridge_
 _READING: Rights = {"bridge_messages": ("UPDATE", "DELETE"), "bridge_instances": ("SELECT", "INSERT", "UPDATE")}
 _WRITING: Rights = {"bridge_messages": ("INSERT",), "bridge_receipts": _ALL}
 
-_TABLES = sa.text(
-    "SELECT CAST(relname AS text) AS name, relpersistence = 'u' AS is_unlogged, "
-    "pg_has_role(relowner, 'USAGE') AS is_ours, row_security_active(oid) AS is_filtered FROM pg_class "
-    "WHERE starts_with(relname, 'bridge_') AND relkind IN ('r', 'p') AND pg_table_is_visible(oid) ORDER BY 1"
-)
-_MAY = sa.text(
-    "SELECT CASE WHEN :right = 'DELETE' THEN has_table_privilege(CAST(:table AS text), 'DELETE') "
-    "ELSE has_any_column_privilege(CAST(:table AS text), CAST(:right AS text)) END"
-)
-_SERVER = sa.text(
-    "SELECT CAST(current_user AS text) AS role, has_schema_privilege(current_schema(), 'CREATE') AS may_create, "
-    "current_setting('fsync') AS fsync, current_setting('full_page_writes') AS full_page_writes, "
-    "current_setting('synchronous_commit') AS commit, current_setting('synchronous_standby_names') AS standbys, "
-    # A logical subscriber is connected to a database, and a standby to none.
-    "(SELECT count(*) FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL) AS replicas"
-)
-
 
 def inspect(database: Database, *, reads: bool, writes: bool) -> tuple[list[str], list[str]]:
     """Returns faults and warnings, and changes nothing. For a queue's database, say what the rules do with it."""
-    if database.is_sqlite:
-        if obstacle := sqlite_obstacle(database.url):
-            return [obstacle], []
-        with suppress(NoStore), database.errors(), database.engine.connect() as connection:
-            return [], _pending_upgrade(upgrade.look(connection, database.url))
-        return [], []
-    with database.errors(), database.engine.connect() as connection:
-        server, tables = connection.execute(_SERVER).one(), connection.execute(_TABLES).all()
-        needs = [_LOOKING, _READING if reads else {}, _WRITING if writes else {}]
-        if database.is_store:
-            needs.append(dict.fromkeys(_store_tables(), _ALL))
-        faults = _missing_rights(connection, server.role, [table.name for table in tables], needs)
-        warnings = _risks(server, tables)
+
+    def needed(table: str) -> Sequence[str]:
+        if database.is_store and table in _store_tables(database.dialect.name):
+            return _ALL
+        needs = _LOOKING, _READING if reads else {}, _WRITING if writes else {}
+        return [right for right in _ALL if any(right in need.get(table, ()) for need in needs)]
+
+    if obstacle := database.dialect.obstacle():
+        return [obstacle], []
+    with suppress(NoStore), database.errors(), database.engine.connect() as connection:
+        findings = database.dialect.inspect(connection, needed)
+        faults, warnings = list(findings.faults), list(findings.warnings)
         if not faults:
             found = upgrade.look(connection, database.url)
             warnings += _pending_upgrade(found)
-            is_ours = all(table.is_ours for table in tables if table.name in schema.QUEUE_TABLES)
-            may_upgrade = server.may_create and (is_ours or found.version == schema.VERSION)
+            may_upgrade = findings.may_create and (findings.may_alter or found.version == schema.VERSION)
             if not found.serve(store=database.is_store) and not may_upgrade:
-                command = _print_command(found, is_store=database.is_store)
-                faults.append(f"the role {server.role} may not set up the tables; a DBA can run the SQL of {command}")
-    return faults, warnings
+                advice = f"a DBA can run the SQL of {_print_command(found, is_store=database.is_store)}"
+                faults.append(f"the role {findings.role} may not set up the tables; {advice}")
+        return faults, warnings
+    return [], []
 
 
-def _store_tables() -> list[str]:
+@cache
+def _store_tables(dialect: str) -> list[str]:
+    """The tables that a store's role both reads and changes."""
     from bridge.store import migrations
 
-    made = migrations.tables_made(migrations.statements("postgresql", None))
+    made = migrations.tables_made(migrations.statements(dialect, None))
     return [name for name in made if name not in (schema.VERSION_TABLE, schema.store.name)]
-
-
-def _missing_rights(connection: sa.Connection, role: str, tables: list[str], needs: list[Rights]) -> list[str]:
-    grants = []
-    for table in tables:
-        needed = [right for right in _ALL if any(right in need.get(table, ()) for need in needs)]
-        if lacking := [right for right in needed if not connection.scalar(_MAY, {"table": table, "right": right})]:
-            grants.append(f"{', '.join(lacking)} on {table}")
-    return [f"the role {role} lacks {'; '.join(grants)}"] if grants else []
 
 
 def _pending_upgrade(found: upgrade.Tables) -> list[str]:
@@ -91,26 +67,10 @@ def _print_command(found: upgrade.Tables, *, is_store: bool) -> str:
     return f"`queue-bridge schema print{'' if is_store or found.has_store else ' --tables queues'}{since}`"
 
 
-def _risks(server: Any, tables: Sequence[Any]) -> list[str]:
-    risks = [
-        f"{setting} is off, so a power cut can lose or corrupt committed messages"
-        for setting in ("fsync", "full_page_writes")
-        if getattr(server, setting) == "off"
-    ]
-    if server.replicas and not server.standbys:
-        risks.append("the server has an asynchronous standby, so a failover can lose the latest messages")
-    elif server.standbys and server.commit == "local":
-        risks.append("synchronous_commit is local, so a failover can lose the latest messages")
-    risks += [f"{table.name} is unlogged, so a crash empties it" for table in tables if table.is_unlogged]
-    risks += [f"row security may hide rows of {table.name} from this role" for table in tables if table.is_filtered]
-    return risks
-
-
 def try_query(url: Url, query: str) -> None:
     """Raises BridgeError if a lookup's database cannot be reached, or its query names what it may not read."""
-    if url.scheme == "sqlite" and not sqlite_path(url).is_file():  # connecting would make an empty one
-        raise BridgeError(f"{url.key}: {sqlite_path(url)} does not exist")
-    engine, plan, connected = create_engine(url), sa.text(f"EXPLAIN {query}"), False
+    dialect = dialects.for_url(url)
+    engine, plan, connected = dialect.lookup_engine(json.loads), sa.text(f"EXPLAIN {query}"), False
     try:
         with engine.connect() as connection:
             connected = True
@@ -118,7 +78,7 @@ def try_query(url: Url, query: str) -> None:
     except sa.exc.DBAPIError as error:
         text = redact(str(error.orig).partition("\n")[0])
         # Other errors may be due to the nulls that stand in for a message's values.
-        is_sure = getattr(error.orig, "sqlstate", None) in ("42501", "42P01", "42703") or "no such " in text
+        is_sure = dialect.classify(error.orig or error) in (ErrorKind.MISSING, ErrorKind.DENIED)
         if is_sure or not connected:
             raise BridgeError(f"{url.key}: {url}: {text}") from error
     finally:

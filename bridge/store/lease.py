@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -32,10 +32,6 @@ _RENEW = (
 )
 _OTHERS = sa.select(i.c.id, i.c.machine, i.c.pid, i.c.session, (i.c.lease_until < now).label("late")).where(
     i.c.ended.is_(None), i.c.id != sa.bindparam("token")
-)
-_CUT_OFF = sa.text(
-    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-    "WHERE application_name = :session AND usename = current_user AND xact_start IS NOT NULL"
 )
 
 
@@ -134,7 +130,9 @@ class Lease:
             if former:
                 self._end(former, "stopped")
             if gone or is_new or clock > self._next_rescue:
-                self._cut_off(gone)
+                if gone:  # an instance that froze inside a transaction would keep its locks for ever
+                    connect = partial(self.database.write, reserved=True)
+                    self.database.dialect.end_sessions(connect, [other.session for other in gone])
                 self._end([other.id for other in gone], "lost")
                 self._next_rescue = clock + 60
         finally:
@@ -177,13 +175,6 @@ class Lease:
             seen_at=now,
             lease_until=now + int(self.seconds * 1000),
         )
-
-    def _cut_off(self, gone: list[Any]) -> None:
-        """An instance that froze inside a transaction would keep its locks for ever."""
-        if gone and not self.database.is_sqlite:
-            with self.database.write(reserved=True) as connection:
-                for other in gone:
-                    connection.execute(_CUT_OFF, {"session": other.session})
 
     def _end(self, tokens: list[str], how: str) -> None:
         """Ends leases and frees all that no live instance holds, in one step, so that a successor finds it in order."""

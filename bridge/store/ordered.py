@@ -18,10 +18,10 @@ from bridge.store.schema import (
     in_state,
     is_live,
     is_ready,
-    just,
     messages,
     not_dead,
     order_of,
+    sorted_equal,
     word,
 )
 
@@ -192,7 +192,7 @@ def _front() -> "sa.Select[*tuple[Any, ...]]":
     kinds = (
         (in_queue(m.c.queue, QUEUE), is_ready(), is_fit(m)),
         (in_queue(m.c.queue, QUEUE), m.c.state == word("ready"), m.c.due_at.is_not(None), free),
-        (just(m.c.queue, QUEUE), in_state("retry"), m.c.due_at.is_not(None), free, is_fit(m)),
+        (sorted_equal(m.c.queue, QUEUE), in_state("retry"), m.c.due_at.is_not(None), free, is_fit(m)),
     )
     count = bindparam("count", type_=sa.Integer)
     select = sa.select(m.c.id, size_of(m).label("size")).order_by(m.c.queue, m.c.id).limit(count)

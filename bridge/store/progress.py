@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from bridge.store.database import Database
+from bridge.store.dialect import dialect_of
 from bridge.store.rows import storable
-from bridge.store.schema import counters, instances, now, reports, rules, samples, upsert, workers
+from bridge.store.schema import counters, instances, now, reports, rules, samples, workers
 
 i, w, r = instances, workers, rules
 MINUTE = 60_000
@@ -34,7 +35,7 @@ class DrainReport(NamedTuple):
 
 def _put(connection: sa.Connection, table: sa.TableClause, key: Sequence[str], rows: list[dict[str, Any]]) -> None:
     if rows:
-        insert = upsert(connection, table)
+        insert = dialect_of(connection).upsert(table)
         changed = {name: insert.excluded[name] for name in rows[0] if name not in key}
         connection.execute(insert.on_conflict_do_update(index_elements=key, set_=changed), rows)
 
@@ -42,7 +43,7 @@ def _put(connection: sa.Connection, table: sa.TableClause, key: Sequence[str], r
 def count(connection: sa.Connection, amounts: Mapping[tuple[str, str], int]) -> None:
     """Adds to counters, by (subject, name)."""
     if amounts:
-        insert = upsert(connection, counters).values(updated_at=now)
+        insert = dialect_of(connection).upsert(counters).values(updated_at=now)
         total = {"value": counters.c.value + insert.excluded.value, "updated_at": now}
         rows = [
             {"subject": subject, "name": name, "value": value} for (subject, name), value in sorted(amounts.items())
@@ -83,7 +84,7 @@ def _sample(connection: sa.Connection, amounts: Mapping[tuple[str, str], int]) -
         for rule in sorted({rule for rule, _ in amounts})
     ]
     if rows:
-        insert = upsert(connection, samples).values(at=now - now % MINUTE)
+        insert = dialect_of(connection).upsert(samples).values(at=now - now % MINUTE)
         totals = {name: samples.c[name] + insert.excluded[name] for name in ("delivered", "failed")}
         connection.execute(insert.on_conflict_do_update(index_elements=["at", "rule"], set_=totals), rows)
 
@@ -122,7 +123,7 @@ def sharers(database: Database, names: Iterable[str], token: str) -> dict[str, i
 def hold(database: Database, token: str, rule: str) -> bool:
     """Makes this instance the one that runs the rule, unless another is."""
     with database.write(reserved=True) as connection:
-        insert = upsert(connection, r).values(name=rule, holder=token)
+        insert = dialect_of(connection).upsert(r).values(name=rule, holder=token)
         # After a restore, the holder can be a lease that the store has never heard of.
         is_free = r.c.holder.is_(None) | r.c.holder.not_in(sa.select(i.c.id).where(i.c.ended.is_(None)))
         take = insert.on_conflict_do_update(index_elements=["name"], set_={"holder": token}, where=is_free)
@@ -137,7 +138,7 @@ def let_go(database: Database, token: str, rule: str) -> None:
 def set_paused(connection: sa.Connection, rule: str, by: str | None) -> None:
     """Pauses the rule, or with None resumes it."""
     values = {"paused_by": by, "paused_at": by and now}
-    insert = upsert(connection, r).values(name=rule, **values)
+    insert = dialect_of(connection).upsert(r).values(name=rule, **values)
     changes = r.c.paused_by.is_(None) if by else None
     connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=values, where=changes))
 

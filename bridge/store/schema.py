@@ -7,12 +7,10 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Integer, LargeBinary, Text
-from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 VERSION = "0004"
 VERSION_TABLE = "bridge_version"
-CHANNEL = "bridge_messages"
 # The tables that every database gets. Only a store gets the others.
 QUEUE_TABLES = (VERSION_TABLE, "bridge_store", "bridge_messages", "bridge_receipts", "bridge_instances")
 
@@ -95,49 +93,59 @@ alerts = _table(
 )
 audit = _table("audit", id=BigInteger, at=BigInteger, who=Text, action=Text, subject=Text, total=BigInteger)
 
+# The SQL of `now`, by dialect. It stands here because the released migrations import it for a column's default.
 CLOCK = {
     "postgresql": "CAST(floor(date_part('epoch', statement_timestamp()) * 1000) AS BIGINT)",
     "sqlite": "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
 }
 
 
-class _Now(FunctionElement[int]):
+# postgres.py and sqlite.py each give the SQL of the next six constructs.
+
+
+class Now(FunctionElement[int]):
     type = BigInteger()
     inherit_cache = True
 
 
+class byte_length(FunctionElement[int]):
+    """byte_length(column) is the size of a value in bytes, whatever a producer has stored there."""
+
+    type = Integer()
+    inherit_cache = True
+
+
 class among(FunctionElement[bool]):
-    """among(column, ids): `ids` is one bound value from `id_list`, so the statement is the same for any number."""
+    """among(column, ids) means `column IN ids`.
+
+    `ids` is one bound value from `id_list`, so the statement, and with it its plan, is the same for any number of ids.
+    """
 
     inherit_cache = True
 
 
 class one_of(FunctionElement[bool]):
-    """one_of(column, subquery). Given IN, PostgreSQL may run a locking subquery again, and take more than its LIMIT."""
+    """one_of(column, subquery) means `column IN subquery`, and runs the subquery exactly once."""
 
     inherit_cache = True
 
 
-@compiles(one_of)
-def _compile_one_of(element: one_of, compiler: Any, **options: Any) -> str:
-    column, select = (compiler.process(clause, **options) for clause in element.clauses)
-    return f"{column} IN {select}" if compiler.dialect.name == "sqlite" else f"{column} = ANY (ARRAY{select})"
+class in_queue(FunctionElement[bool]):
+    """in_queue(column, name) means `column = name`, for a statement with ORDER BY queue, id.
+
+    It makes the planner take that order from an index that starts with (queue, id), and not from the primary key.
+    """
+
+    inherit_cache = True
 
 
-@compiles(_Now)
-def _compile_now(element: _Now, compiler: Any, **options: Any) -> str:
-    return CLOCK[compiler.dialect.name]
+class sorted_equal(FunctionElement[bool]):
+    """As `in_queue`, but also for a column that is not the first of its index, as in (state, queue, id)."""
+
+    inherit_cache = True
 
 
-@compiles(among)
-def _compile_among(element: among, compiler: Any, **options: Any) -> str:
-    column, ids = (compiler.process(clause, **options) for clause in element.clauses)
-    if compiler.dialect.name == "sqlite":
-        return f"{column} IN (SELECT value FROM json_each('[' || {ids} || ']'))"
-    return f"{column} = ANY (CAST(string_to_array({ids}, ',') AS BIGINT[]))"
-
-
-now = _Now()
+now = Now()
 
 
 def id_list(ids: Any) -> str:
@@ -156,44 +164,48 @@ def version_of(connection: sa.Connection) -> str | None:
     return version
 
 
-def upsert(connection: sa.Connection, table: sa.TableClause) -> Any:
-    """An INSERT that knows ON CONFLICT."""
-    if connection.dialect.name == "sqlite":
-        from sqlalchemy.dialects import sqlite
+# The conditions below choose the index of a statement on bridge_messages.
+#
+# A queue fills far faster than the planner's statistics follow. A partial index that was empty at the last ANALYZE then
+# looks free to read from end to end, and may be chosen over the right one. But a planner may use a partial index only
+# if it can see that the statement's WHERE implies that of the index, and it compares the two almost letter by letter.
+# So one condition is written in several ways that select the same rows, and each way admits one index or none:
+#
+#     state <> 'dead'            with the rest of `is_ready`, admits bridge_messages_ready
+#     state || '' <> 'dead'      `is_live`, admits bridge_messages_ordered
+#     '' || state <> 'dead'      `not_dead`, admits none
+#
+# Elsewhere too, `column || ''` and `column + 0` keep a statement off that column's indexes. The indexes themselves are
+# in migrations/versions/0001_first.py.
 
-        return sqlite.insert(table)
-    from sqlalchemy.dialects import postgresql
 
-    return postgresql.insert(table)
-
-
-# Conditions on bridge_messages. A queue fills far faster than PostgreSQL's statistics follow, and a partial index that
-# was empty then looks free to read whole. So each condition fits one index, or none.
 def is_live(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
-    """Fits the index by group."""
+    """The row is not a dead letter. Admits the index by (queue, `order_of`, id)."""
     return table.c.state + word("") != word("dead")
 
 
 def not_dead(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
-    """Fits none."""
+    """The same rows as `is_live`, for a statement whose index another condition chooses."""
     return word("") + table.c.state != word("dead")
 
 
 def claimed_by(token: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
-    """Fits none, so that rows are found by their ids."""
+    """The row is claimed under this lease. The coalesce rules out the index of claims, so that ids find the rows."""
     return sa.func.coalesce(messages.c.claim, word("")) == token
 
 
 def unclaimed() -> sa.ColumnElement[bool]:
+    """No instance has claimed the row. Admits no index."""
     return claimed_by(word(""))
 
 
 def is_ready(table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
+    """The row can be claimed now, whether it is new or a retry that is due. Admits the index by (queue, id)."""
     return sa.and_(table.c.state != word("dead"), table.c.claim.is_(None), table.c.due_at.is_(None))
 
 
 def in_state(state: str, table: sa.FromClause = messages) -> sa.ColumnElement[bool]:
-    """For "retry" and "dead"."""
+    """For "retry" and "dead". The first half, though redundant, admits the indexes of failed rows."""
     return sa.and_(table.c.state != word("ready"), table.c.state == word(state))
 
 
@@ -211,31 +223,5 @@ def automatic_id() -> sa.ColumnElement[str]:
 
 
 def order_of(table: sa.FromClause = messages) -> sa.ColumnElement[str]:
+    """The group within which a row keeps its order, written exactly as in the index bridge_messages_ordered."""
     return sa.func.coalesce(table.c.ordering_key, table.c.group_key, word(""))
-
-
-class in_queue(FunctionElement[bool]):
-    """in_queue(column, name), for statements that sort by (queue, id).
-
-    Given an equality, PostgreSQL drops the queue from the sort and may walk the primary key past every other row.
-    """
-
-    inherit_cache = True
-
-
-@compiles(in_queue)
-def _compile_in_queue(element: in_queue, compiler: Any, **options: Any) -> str:
-    column, name = (compiler.process(clause, **options) for clause in element.clauses)
-    return f"{column} = {name}" if compiler.dialect.name == "sqlite" else f"{column} = ANY (ARRAY[{name}])"
-
-
-class just(FunctionElement[bool]):
-    """As `in_queue`, for a column that is not the first of its index, where PostgreSQL 16 only filters by ANY."""
-
-    inherit_cache = True
-
-
-@compiles(just)
-def _compile_just(element: just, compiler: Any, **options: Any) -> str:
-    column, name = (compiler.process(clause, **options) for clause in element.clauses)
-    return f"{column} = {name}" if compiler.dialect.name == "sqlite" else f"{column} BETWEEN {name} AND {name}"

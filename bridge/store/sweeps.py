@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from bridge.store import progress
-from bridge.store.database import Database, driver_of
+from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
 from bridge.store.failures import FailedAttempt
 from bridge.store.schema import (
@@ -18,7 +18,6 @@ from bridge.store.schema import (
     in_state,
     instances,
     is_ready,
-    just,
     messages,
     not_dead,
     now,
@@ -27,6 +26,7 @@ from bridge.store.schema import (
     reports,
     rules,
     samples,
+    sorted_equal,
     unclaimed,
     workers,
 )
@@ -41,7 +41,9 @@ _EXPIRE = sa.update(m).where(m.c.id == sa.bindparam("row"), _FREE).values(**FAIL
 
 def _front(condition: Any) -> sa.Select[Any]:
     # Ids rise with time, so the old rows are at the front.
-    select = sa.select(m.c.id, m.c.created_at).where(just(m.c.queue, sa.bindparam("lane", type_=sa.Text)), condition)
+    select = sa.select(m.c.id, m.c.created_at).where(
+        sorted_equal(m.c.queue, sa.bindparam("lane", type_=sa.Text)), condition
+    )
     front = select.order_by(m.c.queue, m.c.id).limit(sa.bindparam("most", type_=sa.Integer)).subquery()
     return sa.select(front.c.id).where(front.c.created_at <= now - sa.bindparam("age", type_=sa.BigInteger))
 
@@ -91,15 +93,8 @@ def _prune(database: Database, table: sa.TableClause, key: str, condition: Any) 
                 return
 
 
-_OWNED = sa.text("SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = CAST('bridge_messages' AS regclass)")
-
-
 def vacuum(database: Database) -> None:
-    """Frees the room of finished rows. Autovacuum looks once a minute, and forgets its counts in a crash."""
-    if not database.is_sqlite:
-        with database.connect() as connection:
-            if connection.scalar(_OWNED):  # any other role would only leave warnings in the server's log
-                driver_of(connection).run("VACUUM (SKIP_LOCKED) bridge_messages")
+    database.dialect.vacuum(database.connect)
 
 
 def prune_receipts(database: Database) -> None:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from bridge.common.secrets import Url
 from bridge.errors import BridgeError, ConfigError
 from bridge.store import schema
+from bridge.store.dialect import dialect_of
 from bridge.store.processes import has_died
 from bridge.store.schema import VERSION, instances, now
 
@@ -58,15 +59,14 @@ def apply(connection: sa.Connection, url: Url, *, store: bool) -> list[str]:
     """Call it in a transaction that keeps other upgrades waiting. Returns the names of the tables that it made."""
     from bridge.store import migrations
 
-    found, dialect = look(connection, url), connection.dialect.name
+    found, dialect = look(connection, url), dialect_of(connection)
     if found.version and found.version != VERSION:
         _refuse_while_in_use(connection, url)
-        if dialect == "postgresql":  # while we wait for a long transaction, every producer waits behind us
-            connection.exec_driver_sql("SET LOCAL lock_timeout = '3s'")
+        dialect.before_upgrade(connection)
     # A queue's database may be another config's store, so whatever it has is upgraded.
-    statements = migrations.statements(dialect, found.version, store=found.has_store)
+    statements = migrations.statements(dialect.name, found.version, store=found.has_store)
     if store and not found.has_store:
-        statements += migrations.statements(dialect, None, queues=False)
+        statements += migrations.statements(dialect.name, None, queues=False)
     for statement in statements:
         connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
     return migrations.tables_made(statements)

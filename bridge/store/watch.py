@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from bridge.errors import BridgeError
 from bridge.store.database import Database
-from bridge.store.schema import CHANNEL, in_state, inserted_at, is_ready, messages, now, one_of, word
+from bridge.store.schema import in_state, inserted_at, is_ready, messages, now, one_of, word
 
 m = messages
 POLL = 0.1  # seconds between looks at whether anything has been committed, where no notices come
@@ -70,19 +70,17 @@ class Watcher:
         database = self.database
         database.prepare()
         with database.errors(), closing(database.new_connection()) as connection:
-            if database.is_sqlite:
-                wait = self._polling(lambda: self._sqlite_version(connection))
-            elif connection.gets_notices:
-                wait = self._listening(connection)
-            else:  # the snapshot changes with every commit on the server
-                wait = self._polling(lambda: connection.run("SELECT CAST(pg_current_snapshot() AS text)").fetchone())
+            if notices := database.dialect.listen(connection):
+                wait = self._listening(notices, connection.fileno())
+            else:
+                wait = self._polling(lambda: database.dialect.commit_marker(connection))
             self._next_look, checked_at = 0, time.monotonic()
             while not self._stopped.is_set():
                 if time.monotonic() >= self._next_look:
                     self._look()
                 wait(min(CHECK_CONNECTION, max(0, self._next_look - time.monotonic())))
                 if time.monotonic() > checked_at + CHECK_CONNECTION:
-                    database.identify(connection)
+                    database.dialect.identify(connection)
                     checked_at = time.monotonic()
 
     def _sleep(self, seconds: float, *also: Any) -> None:
@@ -92,17 +90,15 @@ class Watcher:
         if any(descriptor == self._bell.fileno() for descriptor, _ in poller.poll(seconds * 1000)):
             self._bell.recv(4096)
 
-    def _listening(self, connection: Any) -> Wait:
-        connection.execute(f"LISTEN {CHANNEL}")
-
+    def _listening(self, notices: Callable[[], set[str]], descriptor: int) -> Wait:
         def wait(seconds: float) -> None:
             # Reading comes first, because notices that came with the answer to a check are no longer in the socket.
-            queues = {notice.payload for notice in connection.notifies(timeout=0)}
+            queues = notices()
             self.database.signals.send(queues)
             if "" in queues:  # a row with a due time
                 self.look_in(0.05)
             if not queues:
-                self._sleep(seconds, connection.fileno())
+                self._sleep(seconds, descriptor)
 
         return wait
 
@@ -116,10 +112,6 @@ class Watcher:
                 seen, self._next_look = found, 0
 
         return wait
-
-    def _sqlite_version(self, connection: Any) -> object:
-        self.database.identify(connection)
-        return connection.execute("PRAGMA data_version").fetchall()
 
     def _look(self) -> None:
         signals = self.database.signals

@@ -9,7 +9,7 @@ from bridge.common.settings import parse_duration, parse_size
 from bridge.config import load
 from bridge.config.files import read_variables
 from bridge.config.timing import next_time, parse_rate
-from bridge.store.database import sqlite_path
+from bridge.store.sqlite import path_of
 
 EACH = '[rules.r]\nfor_each.file = "items"\nfrom = { url = "stomp://h", name = "{item}" }\nto = { name = "DB.{item}" }'
 
@@ -30,7 +30,7 @@ def test_the_full_example_loads_without_its_secrets():
 
 
 def test_the_default_store_is_beside_the_config(loaded, tmp_path):
-    assert sqlite_path(loaded("").store.url) == tmp_path / "bridge.db"
+    assert path_of(loaded("").store.url) == tmp_path / "bridge.db"
 
 
 def test_for_each_reads_a_file_as_people_save_it(loaded, tmp_path):

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from bridge import Message, Reject, Retry, Unavailable
 from bridge.common.secrets import Url
 from bridge.errors import Down
-from bridge.store.database import create_engine
+from bridge.store import dialects
 from tests.steps.building import steps, through, unsplit
 
 EVENT = Message('{"id": 17, "amount": 1.10}')
@@ -75,7 +75,7 @@ def test_a_message_that_can_never_be_looked_up_is_rejected_unasked(service, body
 @pytest.fixture
 def crm(store_url):
     """A lookup's keys for a database with a table of customers, and a way to run SQL there."""
-    engine = create_engine(Url(store_url))
+    engine = dialects.for_url(Url(store_url)).create_engine()
 
     def run(statement):
         with engine.begin() as connection:

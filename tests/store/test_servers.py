@@ -14,7 +14,8 @@ from bridge import Message
 from bridge.common.secrets import Url
 from bridge.errors import Down, Reject
 from bridge.store import charset
-from bridge.store.database import Database, driver_of
+from bridge.store.database import Database
+from bridge.store.dialect import driver_of
 from bridge.store.postgres import connect
 from tests.brokers.postgres import PgBouncer, Postgres, Standby
 from tests.brokers.proxy import Proxy

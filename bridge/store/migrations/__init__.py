@@ -14,7 +14,7 @@ from alembic.config import Config
 from alembic.runtime.environment import EnvironmentContext
 from alembic.script import ScriptDirectory
 
-from bridge.store import schema, sqlite
+from bridge.store import dialects, schema
 
 # The names of indexes and constraints start with that of their table, and bridge_notify is the trigger on messages.
 _FOR_STORES = re.compile(rf"\b(?!{'|'.join(schema.QUEUE_TABLES)}|bridge_notify)bridge_")
@@ -62,6 +62,6 @@ def tables_made(statements: list[str]) -> list[str]:
 
 def script(dialect: str, since: str | None, *, queues: bool = True, store: bool = True) -> str:
     """The same as SQL text, for a DBA."""
-    pragmas = sqlite.PRAGMAS if dialect == "sqlite" and queues and not since else ()
-    parts = [*pragmas, "BEGIN", *statements(dialect, since, queues=queues, store=store), "COMMIT"]
+    preamble = dialects.named(dialect).script_preamble if queues and not since else ()
+    parts = [*preamble, "BEGIN", *statements(dialect, since, queues=queues, store=store), "COMMIT"]
     return "\n".join(f"{part};\n" for part in parts)

@@ -68,7 +68,7 @@ class RowDestination(BlockingDestination):
         """Tells for each delivery whether it was new here."""
         encoded, keys = zip(*[self._encoded.pop(each, None) or self._prepare(each) for each in batch], strict=True)
         # One COPY is a transaction by itself, which saves two round trips.
-        is_one_copy = self.copies_once and not self.database.is_sqlite and not any(keys)
+        is_one_copy = self.copies_once and self.database.dialect.bulk_insert_is_atomic and not any(keys)
         with self.database.write() if is_one_copy else self.database.transaction() as connection:
             new = self._first_times(connection, batch, keys)
             queues = self.insert(connection, list(compress(encoded, new)))
