@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from bridge.engine.fault import Fault
 from bridge.engine.permit import Blocked
 
 
-class WorkerStatus(NamedTuple):
-    """The worker publishes a new one after each turn. The times are monotonic, except for `next_run_at`."""
+class WorkerStatus(msgspec.Struct, frozen=True):
+    """The worker publishes a new one before each rest, and often while it works. The times are monotonic, except for `next_run_at`."""
 
     turned_at: float
     moved_at: float  # when a turn last did anything

@@ -23,6 +23,7 @@ from bridge.errors import Down, describe
 BATCH = WINDOW // 4  # so that one batch is read while others are being confirmed
 GATHER = 0.05  # the longest that outcomes wait for others, with which they share a commit and an acknowledgement
 MEASURE_EVERY = 5.0  # seconds between questions for an idle source's backlog
+PUBLISH_EVERY = 0.01  # seconds between two statuses of a worker that never rests
 TIDY_WITHIN = 2.0  # seconds before a close for messages at risk, and as many after it for receipts
 
 
@@ -44,6 +45,7 @@ class Worker:
         self._prober = Prober(self._fetcher, self._settlement, self._outage)
         self._blocked: Blocked | None = None
         self._stop_at: float | None = None
+        self._moved_at = 0.0
         self._asked_at = self._drained_at = 0.0  # `run --drain` asks whether anything is left
         self._measure_at = self._probe_at = self._gather_until = 0.0
         self._done_at_backlog = 0
@@ -53,7 +55,8 @@ class Worker:
         """After a crash the broker's first messages run from the store, which can count the crashes of each."""
         if after_crash and self.plan.rule.runs_code and not self.plan.is_staging:
             self._fetcher.to_secure_first = WINDOW
-        self._publish_status(moved=True)
+        self._moved_at = time.monotonic()
+        self._publish_status()
         self._thread = start_thread(f"rule {self.plan.rule.name}", self._run)
 
     def send(self, command: Command) -> None:
@@ -79,7 +82,10 @@ class Worker:
             except BaseException as error:
                 self._start_over(error)
                 rest = min(1.0, self.plan.rule.settings.loop_delay)
-            self._publish_status(moved=not rest)
+            if not rest:
+                self._moved_at = time.monotonic()
+            if rest or self._moved_at > self.status.turned_at + PUBLISH_EVERY:
+                self._publish_status()
             if rest:
                 self._woken.wait(rest)
         try:
@@ -189,7 +195,7 @@ class Worker:
         plan, was = self.plan, self._blocked
         self._blocked = plan.permit.blocked(plan.exclusive)
         if self._blocked != was:
-            self._publish_status(moved=False)  # now, since the rest of this turn may wait for a server
+            self._publish_status()  # now, since the rest of this turn may wait for a server
             if self._blocked is None:
                 self._outage.cut_wait_short()  # pause and resume is how an operator asks for a try at once
         return self._blocked is None and (plan.schedule is None or plan.schedule.is_open())
@@ -272,7 +278,7 @@ class Worker:
                     self._asked_at = at
         return self._stop_at
 
-    def _publish_status(self, *, moved: bool) -> None:
+    def _publish_status(self) -> None:
         plan, window, sources, now = self.plan, self._window, self._sources, time.monotonic()
         # A rule that reads a broker does not need the store until a message fails.
         needed, spare = (sources[-1:], sources[:-1]) if plan.broker else (sources, [])
@@ -283,7 +289,7 @@ class Worker:
         ]
         self.status = WorkerStatus(
             turned_at=now,
-            moved_at=now if moved else self.status.moved_at,
+            moved_at=self._moved_at,
             drained_at=self._drained_at,
             in_hand=len(window),
             in_flight=len(window.in_flight),
