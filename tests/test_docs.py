@@ -76,3 +76,9 @@ def test_the_sql_example(each_site, store_url):
     assert [(message.body, message.parameters) for message in each_site.peek("DBQUEUE")] == [
         (rb'{"path":"C:\\new"}', {"unEntier": 1999})
     ]
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`([\w/]+(?:/|\.py|\.html))`", (ROOT / "docs/architecture.md").read_text())
+    missing = {name for name in named if not ((ROOT / name).exists() or (ROOT / "bridge" / name).exists())}
+    assert len(named) > 50 and missing == {"transports/NAME.py"}

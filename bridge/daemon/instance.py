@@ -36,9 +36,9 @@ from bridge.store.databases import COMPARE_WITHIN, Databases
 from bridge.transports.context import TransportContext
 
 CLOSE_WITHIN = 6.0  # seconds after stop_timeout, for connections and processes
-SIGN_OFF_WITHIN = 3.0  # and then for the last words to the store
+SIGN_OFF_WITHIN = 3.0  # and then for writing the last counts to the store and ending the leases
 EXIT_WITHIN = 3.0  # and then for the interpreter to end
-DEAD_AFTER = 120.0  # a loop silent for this long no longer feeds the watchdog
+DEAD_AFTER = 120.0  # seconds; once a worker has been silent for this long, systemd's watchdog hears nothing more
 
 
 class Change(NamedTuple):
@@ -104,7 +104,8 @@ class Daemon:
     def handle_signals(self) -> None:
         def handle(number: int, frame: object) -> None:
             if number != signal.SIGHUP and not self._stopping:
-                # Ends the process even if a driver or a full pipe blocks its exit. The tasks' guards do the rest.
+                # The alarm ends the process even if a driver or a full pipe blocks its exit.
+                # The tasks' processes then end by themselves.
                 signal.alarm(math.ceil(self._stop_limit))
             self._commands.put(number)
 
@@ -213,7 +214,7 @@ class Daemon:
         self.heartbeat.beat()  # so that a paused rule never starts, and a crash leaves a trace of what was running
         for name, running in started.items():
             for worker in running.workers:
-                if not self._stopping:  # and a stop that comes later finds it among the heartbeat's rules
+                if not self._stopping:  # a stop that comes later finds the worker among the heartbeat's rules
                     worker.start(after_crash=name in after_crash)
 
     def _stop(self, rules: Sequence[RunningRule], hurry: Callable[[], bool] = lambda: False) -> None:

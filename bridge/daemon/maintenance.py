@@ -1,4 +1,4 @@
-"""Chores beside the rules: expiry, alerts, counts and pruning. Every instance does them; none needs another."""
+"""Expiry, alerts, counts and pruning. Every instance does all of these, so none depends on another."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ from bridge.store.databases import Databases
 
 PRUNE_EVERY = 60.0
 VACUUM_EVERY = 10.0  # or longer, so that it takes a twentieth of the time at most
-GRACE = 600.0  # receipts outlive a long stop by this much, so that its redeliveries still meet them
+GRACE = 600.0  # seconds after a start in which no receipt is pruned, since a long stop is followed by redeliveries
 
 
 class Maintenance:
