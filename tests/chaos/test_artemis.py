@@ -15,8 +15,8 @@ def test_an_ordered_source_waits_until_nobody_else_has_a_message(artemis, name):
             take_elsewhere(1)
             stack.enter_context(reading(ordered))
             ArtemisClient(artemis.url).send(name, [b"%d" % number for number in range(2, 20)])
-            eventually(lambda: ordered._intake._lock.is_ours)
-            assert not ordered.take(1, 1) and not ordered._intake.current()
+            eventually(lambda: ordered._subscriber._lock.is_ours)
+            assert not ordered.take(1, 1) and not ordered._subscriber.current()
         assert eventually(lambda: ordered.take(1, 1))[0].message.body == b"1"
 
 

@@ -127,7 +127,7 @@ def test_order_holds_and_no_ack_passes_an_unsettled_message(broker, name):
     post(target, numbered(3000))
     with reading(source := target.source()) as take:
         assert numbers(consume(source, 2000)) == list(range(2000))
-        assert source._intake.current().terms.cumulative == (broker.name == "activemq")
+        assert source._subscriber.current().terms.cumulative == (broker.name == "activemq")
         some = take(10)
         source.ack(some[:3] + some[4:])
     left = numbers(drain(target))

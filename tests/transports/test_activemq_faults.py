@@ -17,7 +17,7 @@ from bridge.errors import ConfigError, Down, Reject
 from bridge.message import MAX_BODY, Message, Origin
 from bridge.transports.activemq import compression, mapping
 from bridge.transports.activemq.subscription import is_redelivered
-from bridge.transports.activemq.versions import Server
+from bridge.transports.activemq.versions import BrokerVersion
 from bridge.transports.context import TransportContext
 from tests.brokers import NewerArtemis, Proxy
 from tests.brokers.activemq import FarActiveMQ
@@ -73,7 +73,7 @@ def test_a_lost_connection_puts_artemis_messages_at_risk_and_a_clean_stop_does_n
                 """The broker counts a delivery for the first message at least, and as a rule for all that we had."""
                 secured.extend(batch := source.read_at_risk(WINDOW_BYTES))
                 source.ack(batch)
-                return any(not is_redelivered(frame) for frame in list(source._intake.current().inbox))
+                return any(not is_redelivered(frame) for frame in list(source._subscriber.current().inbox))
 
             eventually(secure, 60)
             assert source.read_at_risk(WINDOW_BYTES) == []
@@ -360,7 +360,7 @@ def answering(greeting):
 def test_a_server_that_is_known_to_be_unsafe_is_refused(server, needed):
     with answering(f"CONNECTED\nversion:1.2\nserver:{server}") as address, pytest.raises(Down, match=needed):
         make_queue(address, "a").probe()
-    assert "2.38" in Server(True, (2, 33, 0)).fault(reads_topic=True)
+    assert "2.38" in BrokerVersion(True, (2, 33, 0)).fault(reads_topic=True)
 
 
 def test_a_password_that_the_server_repeats_is_masked():
@@ -371,7 +371,7 @@ def test_a_password_that_the_server_repeats_is_masked():
 
 def test_a_fault_in_the_connections_thread_is_an_outage(activemq, name, monkeypatch, caplog):
     with reading(source := make_queue(activemq.url, name).source()) as take:
-        monkeypatch.setattr(source._intake.connection._reader, "feed", lambda data: 1 / 0)
+        monkeypatch.setattr(source._subscriber.connection._parser, "feed", lambda data: 1 / 0)
         with pytest.raises(Down, match="internal error: ZeroDivisionError"):
             take(1)
     assert "internal error" in caplog.text

@@ -8,8 +8,8 @@ import pytest
 
 from bridge.errors import Down
 from bridge.message import Message, Origin, to_millis
-from bridge.transports.activemq.connection import Link
-from bridge.transports.activemq.frames import Broken
+from bridge.transports.activemq.connection import ConnectionHolder
+from bridge.transports.activemq.frames import StompError
 from tests.support import eventually, make_queue, reading
 from tests.transports.test_stomp import broker, consume, drain, numbered, post  # noqa: F401
 
@@ -127,8 +127,8 @@ def test_a_durable_subscription_shows_maps_and_gets_past_an_object(activemq, nam
 
     def is_released():
         """The broker hangs up first, and frees the client id a moment later."""
-        link = Link(target, "consume")
-        with suppress(Broken):
+        link = ConnectionHolder(target, "consume")
+        with suppress(StompError):
             link.connect()
             link.release()
             return True

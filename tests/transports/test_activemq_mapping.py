@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from bridge.errors import Reject
 from bridge.message import Failure, Message, Origin
 from bridge.transports.activemq import mapping
-from bridge.transports.activemq.frames import Broken, Reader
+from bridge.transports.activemq.frames import StompError, StompParser
 from tests.support import make_queue
 
 MARK = "bridge-0123456789abcdef"
@@ -63,7 +63,7 @@ def frame(body, *lines):
 
 
 def read(stream, step):
-    reader = Reader(MARK)
+    reader = StompParser(MARK)
     return [found for at in range(0, len(stream), step) for found in reader.feed(stream[at : at + step])]
 
 
@@ -102,7 +102,7 @@ def test_text_that_quotes_a_frame_stays_one_message():
 
 
 def test_a_large_body_is_parsed_once():
-    reader, looks = Reader(MARK), []
+    reader, looks = StompParser(MARK), []
     split = reader._split
     reader._split = lambda data, frames: looks.append(len(data)) or split(data, frames)
     body = b"\0\n" * 2**21
@@ -113,8 +113,8 @@ def test_a_large_body_is_parsed_once():
 
 
 def test_another_protocol_is_named_as_such():
-    with pytest.raises(Broken, match="not STOMP"):
-        Reader(MARK).feed(b"\0\0\1\x60\1ActiveMQ")
+    with pytest.raises(StompError, match="not STOMP"):
+        StompParser(MARK).feed(b"\0\0\1\x60\1ActiveMQ")
 
 
 def test_reserved_characters_are_escaped_once():

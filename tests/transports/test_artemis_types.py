@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from bridge.errors import Down, Unavailable
-from bridge.transports.activemq.artemis import Counters, Impostors
+from bridge.transports.activemq.artemis import QueueCounters, TextVerifier
 from tests.brokers import Missing, Proxy
 from tests.support import eventually, make_queue, reading
 from tests.transports.test_stomp import consume
@@ -66,9 +66,9 @@ def test_nothing_is_guessed_while_the_broker_cannot_be_asked(artemis, jms, name)
     with Proxy(artemis.port) as proxy, socket.socket() as closed:
         closed.bind((proxy.host, 0))
         behind_proxy = make_queue(artemis.url.replace(str(artemis.port), str(proxy.port)), name)
-        counters = Counters(behind_proxy, None)
+        counters = QueueCounters(behind_proxy, None)
         counters.queue = name
-        source._impostors = Impostors(behind_proxy, counters)
+        source._verifier = TextVerifier(behind_proxy, counters)
         proxy.target = closed.getsockname()[1]
         with reading(source), closing(counters):
             with pytest.raises(Unavailable, match="cannot ask Artemis") as raised:
@@ -85,4 +85,4 @@ def test_an_amqp_message_names_its_type_in_the_frame(artemis, name):
         for number, encoding in ((71, "5"), (73, "3"))
     ]
     queue = make_queue(artemis.url, name)
-    assert list(Impostors(queue, Counters(queue, None)).among(frames)) == ["73"]
+    assert list(TextVerifier(queue, QueueCounters(queue, None)).among(frames)) == ["73"]

@@ -11,8 +11,8 @@ import msgspec
 
 from bridge.transports.activemq import compression, mapping
 from bridge.transports.activemq.classic import Verdict
-from bridge.transports.activemq.connection import Connection, Link, Refused, Silent
-from bridge.transports.activemq.frames import Broken, Frame
+from bridge.transports.activemq.connection import ConnectionHolder, StompConnection, StompRefusal, StompTimeout
+from bridge.transports.activemq.frames import Frame, StompError
 from bridge.transports.activemq.management import managing
 from bridge.transports.activemq.routing import Route
 from bridge.transports.activemq.settings import ActiveMQQueue
@@ -35,7 +35,7 @@ _AMQP_TYPES = {"3": 6, "7": 5, "8": 6}  # by JMS_AMQP_ORIGINAL_ENCODING: a seque
 _UNLISTED = "its text may be a JMS StreamMessage, and the broker does not list it among those that it is delivering"
 
 
-def is_doubtful(frame: Frame) -> bool:
+def may_hide(frame: Frame) -> bool:
     """Artemis reads every body but bytes as text. An Object comes out empty; a Map empty, or with a NUL in front."""
     _, headers, body, _ = frame
     if body:
@@ -63,12 +63,12 @@ def lock_address(route: Route) -> str:
     return f"queue-bridge.lock.{route.queue}"
 
 
-class Counters:
+class QueueCounters:
     """A queue's counters, from the broker that the link `beside` is connected to."""
 
-    def __init__(self, settings: ActiveMQQueue, beside: Link | None) -> None:
+    def __init__(self, settings: ActiveMQQueue, beside: ConnectionHolder | None) -> None:
         self.queue = ""
-        self._link = Link(settings, "look", beside)
+        self._link = ConnectionHolder(settings, "look", beside)
         self._ask_at = 0.0
 
     def read(self, *names: str) -> list[int] | None:
@@ -77,22 +77,22 @@ class Counters:
             return None
         try:
             return list(map(_count, names, self.ask(*names)))
-        except (Broken, ValueError):
+        except (StompError, ValueError):
             return None
 
     def ask(self, *names: str) -> list[Any]:
-        """Raises Broken, or ValueError if there is no such queue."""
+        """Raises StompError, or ValueError if there is no such queue."""
         with self.connected() as connection, managing(connection) as management:
             resource = f"queue.{self.queue}"
             return [management.ask(resource, name, [] if name in _OPERATIONS else None) for name in names]
 
     @contextlib.contextmanager
-    def connected(self) -> Iterator[Connection]:
+    def connected(self) -> Iterator[StompConnection]:
         """A connection apart from the consumer's, because the broker hangs up when it refuses a question."""
         try:
             yield self._link.connect()
-        except (Refused, Silent) as error:
-            self._ask_at = monotonic() + (_AFTER_REFUSAL if isinstance(error, Refused) else _AFTER_SILENCE)
+        except (StompRefusal, StompTimeout) as error:
+            self._ask_at = monotonic() + (_AFTER_REFUSAL if isinstance(error, StompRefusal) else _AFTER_SILENCE)
             self._link.release()
             raise
         self._ask_at = 0.0
@@ -138,14 +138,14 @@ class Hold(NamedTuple):
     reason: str
 
 
-class Impostors:
+class TextVerifier:
     """Finds the frames that show text although their message has none. Any text can be a StreamMessage's first value.
 
     The broker lists the types of all that it is delivering, so one question covers the whole prefetch. The same list
     shows the messages that it failed to convert and skipped.
     """
 
-    def __init__(self, settings: ActiveMQQueue, counters: Counters) -> None:
+    def __init__(self, settings: ActiveMQQueue, counters: QueueCounters) -> None:
         self._counters = counters
         self._verify = settings.verify_text
         self._is_refused = False
@@ -154,7 +154,7 @@ class Impostors:
         self._received: set[str] = set()
 
     def among(self, frames: list[Frame], in_order: bool = False) -> dict[str, Hold]:
-        """By the broker's number for the frame. Raises Broken if the broker does not tell.
+        """By the broker's number for the frame. Raises StompError if the broker does not tell.
 
         With `in_order`, a frame that comes right behind a skipped message is held too.
         """
@@ -179,7 +179,7 @@ class Impostors:
         names = [number(frame[1]) for frame in frames]
         try:
             self._list(names)
-        except Refused:
+        except StompRefusal:
             self._is_refused = True
             return {}
         self._received.update(names)
@@ -199,7 +199,7 @@ class Impostors:
             (answer,) = self._counters.ask(_DELIVERING)
             lines = [consumer.elements for consumer in msgspec.json.decode(answer, type=list[_Consumer])]
         except ValueError:
-            raise Broken("the answer is not a list of messages") from None
+            raise StompError("the answer is not a list of messages") from None
         self._types = {str(listed.number): listed.type for line in lines for listed in line}
         self._previous = {str(later.number): str(first.number) for line in lines for first, later in pairwise(line)}
         self._received &= self._types.keys()
@@ -212,14 +212,14 @@ def _cannot_show(kind: int) -> str:
     return f"a JMS {_TYPES[kind]}, which Artemis cannot show over STOMP"
 
 
-class Lock:
+class ConsumerLock:
     """Held by one bridge at a time, for as long as its connection lives.
 
     Every contender reads a queue of its own kind and pings it in one message group. The broker gives a group to a
     single consumer until that one leaves, so whoever gets a ping holds the lock.
     """
 
-    def __init__(self, connection: Connection, route: Route, wake: Callable[[], None]) -> None:
+    def __init__(self, connection: StompConnection, route: Route, wake: Callable[[], None]) -> None:
         self._connection, self._wake = connection, wake
         self._address = lock_address(route)
         self._pinged = monotonic()
@@ -227,13 +227,13 @@ class Lock:
         self.is_ours = False
 
     def contend(self) -> None:
-        self._connection.routes[self.name] = self._hear
+        self._connection.handlers[self.name] = self._hear
         headers = {"id": self.name, "destination": self._address, "subscription-type": "ANYCAST", "ack": "auto"}
         try:
             self._connection.ask("SUBSCRIBE", headers)
             self._connection.ask("SEND", self._ping())
-        except Refused as error:
-            raise Refused(f"an exclusive consumer on Artemis needs the queue {self._address}: {error}") from None
+        except StompRefusal as error:
+            raise StompRefusal(f"an exclusive consumer on Artemis needs the queue {self._address}: {error}") from None
 
     def _ping(self) -> dict[str, str]:
         return {"destination": self._address, "destination-type": "ANYCAST", "JMSXGroupID": "lock"}

@@ -5,8 +5,14 @@ from collections.abc import Iterator
 
 from bridge.errors import Down
 from bridge.transports.activemq import artemis, classic, routing
-from bridge.transports.activemq.connection import Connection, Refused, as_outage, private_connection, require_sound
-from bridge.transports.activemq.frames import Broken
+from bridge.transports.activemq.connection import (
+    StompConnection,
+    StompRefusal,
+    as_outage,
+    private_connection,
+    require_sound,
+)
+from bridge.transports.activemq.frames import StompError
 from bridge.transports.activemq.management import RIGHTS, Management, managing
 from bridge.transports.activemq.routing import BrokerQueue, Route
 from bridge.transports.activemq.settings import ActiveMQQueue, Role
@@ -23,8 +29,8 @@ def check_source(settings: ActiveMQQueue, context: TransportContext) -> list[str
         require_sound(settings, "source")
         with private_connection(settings) as connection:
             if fault := connection.server.fault(reads_topic=settings.topic is not None):
-                raise Refused(fault)
-            if connection.artemis:
+                raise StompRefusal(fault)
+            if connection.is_artemis:
                 return _check_artemis_source(connection, settings, context)
             with _trying(settings, f"read {settings.address()}"):
                 _subscribe(connection, {"destination": settings.address(), "activemq.prefetchSize": "0"})
@@ -40,7 +46,7 @@ def check_destination(settings: ActiveMQQueue) -> list[str]:
     with as_outage(settings):
         require_sound(settings, "destination")
         with private_connection(settings) as connection:
-            if not connection.artemis:
+            if not connection.is_artemis:
                 with _trying(settings, f"send to {settings.address()}"):
                     _send(connection, {"destination": settings.address()})
                 return []
@@ -52,7 +58,7 @@ def check_destination(settings: ActiveMQQueue) -> list[str]:
             else:
                 route, rival = routing.as_written(settings), None
                 warnings = ["verify_routing is false, so a message that no queue takes counts as delivered"]
-                with contextlib.suppress(Refused), private_connection(settings) as other:
+                with contextlib.suppress(StompRefusal), private_connection(settings) as other:
                     warnings += _artemis_warnings(other, route, "destination")
                     rival = _rival_warning(other, route)
             if rival:
@@ -62,7 +68,7 @@ def check_destination(settings: ActiveMQQueue) -> list[str]:
             return warnings
 
 
-def _check_artemis_source(connection: Connection, settings: ActiveMQQueue, context: TransportContext) -> list[str]:
+def _check_artemis_source(connection: StompConnection, settings: ActiveMQQueue, context: TransportContext) -> list[str]:
     route, exists, rival = routing.as_written(settings), False, None
     try:
         with private_connection(settings) as other:
@@ -71,9 +77,9 @@ def _check_artemis_source(connection: Connection, settings: ActiveMQQueue, conte
                 exists = bool(routing.queues_with(management, "name", route.queue))
             warnings = _artemis_warnings(other, route, "source")
             rival = None if exists else _rival_warning(other, route)
-    except (Refused, ValueError) as error:
+    except (StompRefusal, ValueError) as error:
         if settings.verify_text:
-            raise Refused(f"{artemis.UNVERIFIED}: {error}") from None
+            raise StompRefusal(f"{artemis.UNVERIFIED}: {error}") from None
         warnings = [f"without {RIGHTS}, neither the backlog nor the queue's settings can be seen"]
     if settings.topic is not None and not exists:
         # A subscription that this check made would keep messages from now on, whether or not the rule ever runs.
@@ -92,7 +98,7 @@ def _check_artemis_source(connection: Connection, settings: ActiveMQQueue, conte
     return warnings
 
 
-def _rival_warning(connection: Connection, route: Route) -> str | None:
+def _rival_warning(connection: StompConnection, route: Route) -> str | None:
     """Says so if using the route would create a queue that takes a share of other queues' messages.
 
     The check must not create such a queue: if its name is a slip, nobody will ever read it.
@@ -116,13 +122,13 @@ def _artemis_look(destination: str, routing_type: str) -> dict[str, str]:
     }
 
 
-def _subscribe(connection: Connection, headers: dict[str, str]) -> None:
+def _subscribe(connection: StompConnection, headers: dict[str, str]) -> None:
     name = connection.new_name()
     connection.ask("SUBSCRIBE", {"id": name, "ack": "client-individual", **headers})
     connection.ask("UNSUBSCRIBE", {"id": name})
 
 
-def _send(connection: Connection, headers: dict[str, str]) -> None:
+def _send(connection: StompConnection, headers: dict[str, str]) -> None:
     """The broker checks the right at once, and the transaction is never committed."""
     name = connection.new_name()
     connection.ask("BEGIN", {"transaction": name})
@@ -134,11 +140,11 @@ def _send(connection: Connection, headers: dict[str, str]) -> None:
 def _trying(settings: ActiveMQQueue, action: str) -> Iterator[None]:
     try:
         yield
-    except Broken as error:
+    except StompError as error:
         raise Down(f"{settings.key}: cannot {action}: {error}") from None
 
 
-def _artemis_warnings(connection: Connection, route: Route, role: Role) -> list[str]:
+def _artemis_warnings(connection: StompConnection, route: Route, role: Role) -> list[str]:
     with managing(connection) as management:
         try:
             return list(_losses(management, route, role))

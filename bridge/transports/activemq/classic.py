@@ -13,15 +13,15 @@ from bridge.errors import BridgeError
 from bridge.message import Message, Origin
 from bridge.transports.activemq import mapping
 from bridge.transports.activemq.connection import (
-    Connection,
-    Link,
-    Refused,
-    Silent,
+    ConnectionHolder,
+    StompConnection,
+    StompRefusal,
+    StompTimeout,
     as_outage,
     private_connection,
     require_sound,
 )
-from bridge.transports.activemq.frames import Broken, Frame
+from bridge.transports.activemq.frames import Frame, StompError
 from bridge.transports.activemq.settings import ActiveMQQueue
 
 Verdict = bytes | str  # the body to deliver, or why the message must stay where it is
@@ -49,7 +49,7 @@ _XML_TYPES: dict[str, Callable[[str], Any]] = {
 }
 
 
-def is_doubtful(frame: Frame, transformed: bool = False) -> bool:
+def may_hide(frame: Frame, transformed: bool = False) -> bool:
     """Might the message hold something other than the frame's body?"""
     _, headers, body, _ = frame
     if mapping.has_length(headers, body):
@@ -99,7 +99,7 @@ def fill(message: Message, body: bytes) -> None:
 
 
 def browse(
-    connection: Connection, address: str, prefetch: int, headers: dict[str, str] | None = None
+    connection: StompConnection, address: str, prefetch: int, headers: dict[str, str] | None = None
 ) -> Generator[Frame, None, None]:
     """Includes messages that consumers have not acknowledged yet."""
     with connection.mailbox() as (name, mailbox):
@@ -123,11 +123,11 @@ def with_ids(ids: Iterable[str]) -> dict[str, str]:
     return {"selector": "JMSMessageID IN ({})".format(quoted or "''")}
 
 
-def has_message(connection: Connection, address: str, *ids: str) -> bool:
+def has_message(connection: StompConnection, address: str, *ids: str) -> bool:
     return bool(list(browse(connection, address, len(ids) + 1, with_ids(ids))))
 
 
-def fence(connection: Connection, queue: str) -> None:
+def await_dispatched(connection: StompConnection, queue: str) -> None:
     """Returns once all that the broker has dispatched to this connection is here; a receipt could overtake it.
 
     It browses a queue for no message, since the end of a browse waits in line with the dispatched messages.
@@ -138,15 +138,15 @@ def fence(connection: Connection, queue: str) -> None:
 def may_use_temporary_queues(settings: ActiveMQQueue) -> bool:
     with private_connection(settings) as connection:
         try:
-            fence(connection, TEMPORARY_QUEUE)
-        except Silent:
+            await_dispatched(connection, TEMPORARY_QUEUE)
+        except StompTimeout:
             raise
-        except Broken:
+        except StompError:
             return False
     return True
 
 
-def may_be_in_network(connection: Connection, settings: ActiveMQQueue) -> bool:
+def may_be_in_network(connection: StompConnection, settings: ActiveMQQueue) -> bool:
     """False only if the broker lists its connections, and none of them belongs to a network connector."""
     with connection.turn:
         if connection.network is None or monotonic() - connection.network[0] > _NETWORK_KNOWN_FOR:
@@ -155,22 +155,22 @@ def may_be_in_network(connection: Connection, settings: ActiveMQQueue) -> bool:
         return connection.network[1]
 
 
-def _clients(beside: Connection, settings: ActiveMQQueue) -> list[bytes]:
+def _clients(beside: StompConnection, settings: ActiveMQQueue) -> list[bytes]:
     """A new subscriber of the advisory topic gets a message for each connection. Empty if the broker does not tell."""
     frames: list[Frame] = []
     with private_connection(settings, beside) as connection:
         name = connection.new_name()
-        connection.routes[name] = frames.extend
+        connection.handlers[name] = frames.extend
         connection.subscribe(_CONNECTIONS, name, "auto")  # With a receipt, the broker would start to send only later.
         try:
-            fence(connection, settings.address())
-        except Broken:
+            await_dispatched(connection, settings.address())
+        except StompError:
             return []
     return [frame[2] for frame in frames if b'"clientId"' in frame[2]]
 
 
 @contextlib.contextmanager
-def frozen(connection: Connection, address: str) -> Iterator[None]:
+def frozen(connection: StompConnection, address: str) -> Iterator[None]:
     """Stops a queue from dispatching, by giving it an exclusive consumer that takes nothing."""
     name = connection.new_name()
     connection.subscribe(address, name, "client-individual", {"activemq.prefetchSize": "0", **USURP})
@@ -180,12 +180,12 @@ def frozen(connection: Connection, address: str) -> Iterator[None]:
         connection.unsubscribe(name)
 
 
-class Inspector:
+class BodyInspector:
     """Looks at doubtful messages on a connection apart, because the broker hangs up on most ObjectMessages."""
 
-    def __init__(self, settings: ActiveMQQueue, beside: Link) -> None:
+    def __init__(self, settings: ActiveMQQueue, beside: ConnectionHolder) -> None:
         self._settings = settings
-        self._link = Link(settings, "look", beside)
+        self._link = ConnectionHolder(settings, "look", beside)
         self._singly = False
 
     def judge(self, ids: list[str]) -> dict[str, Verdict]:
@@ -200,16 +200,16 @@ class Inspector:
                     self._look(connection, ids[:count], verdicts)
         return verdicts
 
-    def _look(self, connection: Connection, ids: list[str], verdicts: dict[str, Verdict]) -> None:
+    def _look(self, connection: StompConnection, ids: list[str], verdicts: dict[str, Verdict]) -> None:
         missing = "it shows no body, and the broker does not find it by its id"
         selector = with_ids(ids) | TRANSFORM
         self._singly = False
         try:
             for frame in browse(connection, self._settings.address(), len(ids) + 1, selector):
                 verdicts[frame[1]["message-id"]] = verdict(frame, self._settings)
-        except (Refused, Silent):
+        except (StompRefusal, StompTimeout):
             raise
-        except Broken:
+        except StompError:
             self._singly = True
             if len(ids) > 1:
                 return
@@ -224,18 +224,18 @@ class Inspector:
 def peek(settings: ActiveMQQueue) -> Iterator[Message]:
     if settings.topic is not None:
         raise BridgeError(f"{settings.key}: a topic cannot be browsed, and reading it would use up a delivery")
-    link = Link(settings, "consume")
-    inspector = Inspector(settings, link)
+    link = ConnectionHolder(settings, "consume")
+    inspector = BodyInspector(settings, link)
     try:
         with as_outage(settings):
             require_sound(settings, "source")
             connection = link.connect()
-            if connection.artemis:
+            if connection.is_artemis:
                 raise BridgeError(f"{settings.key}: Artemis has no browser for STOMP, so looking would be a delivery")
             with contextlib.closing(browse(connection, settings.address(), 8)) as frames:
                 for frame in frames:
                     broker_id = frame[1].get("message-id", "")
-                    found = inspector.judge([broker_id])[broker_id] if is_doubtful(frame) else b""
+                    found = inspector.judge([broker_id])[broker_id] if may_hide(frame) else b""
                     message = mapping.to_message(frame[1], frame[2], False, connection.server.has_java_text)
                     if isinstance(found, str):
                         message.extras = {**message.extras, "stomp.held": found}

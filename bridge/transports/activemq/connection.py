@@ -15,10 +15,10 @@ from stomp.utils import calculate_heartbeats
 from bridge.common.secrets import Address, redact
 from bridge.common.settings import Tls
 from bridge.errors import ConfigError, Down
-from bridge.transports.activemq.frames import Broken, Frame, Reader
+from bridge.transports.activemq.frames import Frame, StompError, StompParser
 from bridge.transports.activemq.settings import ActiveMQQueue, Role
-from bridge.transports.activemq.versions import Server
-from bridge.transports.activemq.wire import Wire
+from bridge.transports.activemq.versions import BrokerVersion
+from bridge.transports.activemq.wire import StompSocket
 from bridge.transports.kit.connections import Shared
 
 ANSWER_TIMEOUT = 10.0
@@ -30,15 +30,15 @@ _ARTEMIS_REFUSAL = "AMQ339011"  # It goes on to quote the message, and gives no 
 Route = Callable[[list[Frame]], None]
 
 
-class Refused(Broken):
+class StompRefusal(StompError):
     """The broker answered with an ERROR frame."""
 
 
-class Silent(Broken):
+class StompTimeout(StompError):
     """The broker did not answer in time."""
 
 
-def complaint(frame: Frame) -> str:
+def error_text(frame: Frame) -> str:
     """An ERROR frame in one line."""
     text = frame[1].get("message") or frame[2].decode(errors="replace").strip().partition("\n")[0]
     if text.startswith(_ARTEMIS_REFUSAL):
@@ -49,7 +49,7 @@ def complaint(frame: Frame) -> str:
 class Mailbox:
     """Frames for a thread that waits for them."""
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "StompConnection") -> None:
         self._wire = connection.wire
         self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
 
@@ -69,24 +69,26 @@ class Mailbox:
         except queue.Empty:
             frame = None
         if frame is None:
-            raise Broken(self._wire.fault) if self._wire.fault else Silent(f"no answer within {timeout:.3g} s")
+            raise (
+                StompError(self._wire.fault) if self._wire.fault else StompTimeout(f"no answer within {timeout:.3g} s")
+            )
         if frame[0] == "ERROR":
-            raise Refused(complaint(frame))
+            raise StompRefusal(error_text(frame))
         return frame
 
 
-class Connection(Protocol12):  # type: ignore[misc]
+class StompConnection(Protocol12):  # type: ignore[misc]
     """Hands each frame to the route that its subscription or receipt id names.
 
     Routes run on the connection's thread. They also get an empty list at every tick, and when the connection ends.
     """
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: StompSocket) -> None:
         super().__init__(wire)
         self.wire = wire
-        self.routes: dict[str, Route] = {}
-        self.server = Server(is_artemis=False, version=None)
-        self.artemis = False
+        self.handlers: dict[str, Route] = {}
+        self.server = BrokerVersion(is_artemis=False, version=None)
+        self.is_artemis = False
         self.network: tuple[float, bool] | None = None  # When Classic was asked whether it is in one, and the answer.
         self.links = 0  # users that it has ever had
         self.turn = threading.Lock()  # for users who must have the connection to themselves for a moment
@@ -94,7 +96,7 @@ class Connection(Protocol12):  # type: ignore[misc]
         self.spare_transactions: list[str] = []  # Artemis keeps a session for each id that it has ever seen
         self._mark = f"bridge-{os.urandom(8).hex()}"
         self._serials = itertools.count()
-        self._reader = Reader(self._mark)
+        self._parser = StompParser(self._mark)
         self._greeting: Mailbox | None = Mailbox(self)
         self._nudge: str | None = None
         wire.listen(self._receive, self._tick)
@@ -109,11 +111,11 @@ class Connection(Protocol12):  # type: ignore[misc]
         answer = greeting.get(timeout)[1]
         self._greeting = None
         if answer.get("version") != "1.2":
-            raise Broken("the server does not speak STOMP 1.2")
-        self.server = Server.from_greeting(answer)
-        self.artemis = self.server.is_artemis
+            raise StompError("the server does not speak STOMP 1.2")
+        self.server = BrokerVersion.from_greeting(answer)
+        self.is_artemis = self.server.is_artemis
         if fault := self.server.fault(reads_topic=False):
-            raise Broken(fault)
+            raise StompError(fault)
         ours, theirs = calculate_heartbeats(answer.get("heart-beat", "0,0").replace(" ", "").split(","), pace)
         asked = int(answer.get("heart-beat", "0,0").partition(",")[2])
         if ours:
@@ -127,11 +129,11 @@ class Connection(Protocol12):  # type: ignore[misc]
     @contextlib.contextmanager
     def mailbox(self) -> Iterator[tuple[str, Mailbox]]:
         name, mailbox = self.new_name(), Mailbox(self)
-        self.routes[name] = mailbox.put
+        self.handlers[name] = mailbox.put
         try:
             yield name, mailbox
         finally:
-            del self.routes[name]
+            del self.handlers[name]
 
     def ask(self, command: str, headers: dict[str, str], timeout: float = ANSWER_TIMEOUT) -> None:
         """Sends a frame and waits for its receipt."""
@@ -149,13 +151,13 @@ class Connection(Protocol12):  # type: ignore[misc]
 
     def close(self) -> None:
         if self._greeting is None:
-            with contextlib.suppress(Broken):
+            with contextlib.suppress(StompError):
                 self.ask("DISCONNECT", {}, 1)
         self.wire.end("the connection was closed")
         self.wire.join()
 
     def _receive(self, data: bytes) -> None:
-        frames = self._reader.feed(data)
+        frames = self._parser.feed(data)
         if greeting := self._greeting:
             greeting.put(frames)
             return
@@ -171,32 +173,32 @@ class Connection(Protocol12):  # type: ignore[misc]
                 routed[name] = [frame]
             else:  # nobody's frame: going on could acknowledge past it
                 self._deliver({name: some for name, some in routed.items() if some[0][0] != "MESSAGE"})
-                raise Broken(complaint(frame) if frame[0] == "ERROR" else "the broker sent a frame for nobody")
+                raise StompError(error_text(frame) if frame[0] == "ERROR" else "the broker sent a frame for nobody")
         self._deliver(routed)
         if self._nudge in routed:
             self._nudge = None
-        if self._nudge is None and self._reader.is_unsure():
+        if self._nudge is None and self._parser.is_unsure():
             self._nudge = self.new_name()
             self.echo(self._nudge)
 
     def _deliver(self, routed: dict[str, list[Frame]]) -> None:
         for name, frames in routed.items():
-            if route := self.routes.get(name):
+            if route := self.handlers.get(name):
                 route(frames)
 
     def _tick(self) -> None:
         if greeting := self._greeting:
             greeting.put([])
-        for route in list(self.routes.values()):
+        for route in list(self.handlers.values()):
             route([])
 
 
-def _connect(settings: ActiveMQQueue, address: Address, client_id: str | None) -> Connection:
+def _connect(settings: ActiveMQQueue, address: Address, client_id: str | None) -> StompConnection:
     """To the first host that lets us in."""
     if settings.tls and address.scheme != "stomp+ssl":
-        raise Broken("tls is set, but a stomp:// url is not encrypted; write stomp+ssl://")
+        raise StompError("tls is set, but a stomp:// url is not encrypted; write stomp+ssl://")
     if not address.hosts or not f"{address.user}{address.password}".isprintable():
-        raise Broken("the url needs a host, and a login without control characters")
+        raise StompError("the url needs a host, and a login without control characters")
     tls = (settings.tls or Tls.model_validate({})).context(settings.key) if address.scheme == "stomp+ssl" else None
     timeout = min(max(3 * settings.heartbeat, 3), 8, 16 / len(address.hosts))
     causes = []
@@ -204,39 +206,42 @@ def _connect(settings: ActiveMQQueue, address: Address, client_id: str | None) -
         port = given_port or _PORTS[address.scheme]
         deadline, connection = monotonic() + timeout, None
         try:
-            connection = Connection(Wire(host, port, tls, timeout))
+            connection = StompConnection(StompSocket(host, port, tls, timeout))
             connection.log_in(address, settings.heartbeat, client_id, max(1, round(deadline - monotonic())))
             return connection
-        except Broken as error:
+        except StompError as error:
             if connection:
                 connection.close()
             causes.append(f"{host}:{port}: {_explain(error, client_id)}")
-    raise Broken("; ".join(causes))
+    raise StompError("; ".join(causes))
 
 
-def _explain(error: Broken, client_id: str | None) -> str:
-    if not isinstance(error, Refused):
+def _explain(error: StompError, client_id: str | None) -> str:
+    if not isinstance(error, StompRefusal):
         return str(error)
     if client_id and "already connected" in str(error):
         return f"another consumer has the durable subscription (client id {client_id}); waiting for it to leave"
     return f"login refused: {error}"
 
 
-_shared: Shared[Connection] = Shared(_USERS)
+_shared: Shared[StompConnection] = Shared(_USERS)
 
 
-class Link:
+class ConnectionHolder:
     """One user's hold on a connection. Users share one only with others of the same purpose."""
 
     def __init__(
-        self, settings: ActiveMQQueue, purpose: Literal["consume", "produce", "look"], beside: "Link | None" = None
+        self,
+        settings: ActiveMQQueue,
+        purpose: Literal["consume", "produce", "look"],
+        beside: "ConnectionHolder | None" = None,
     ) -> None:
         """Of the url's hosts, a link `beside` another uses only the one that the other is connected to."""
         self._settings, self._purpose, self._beside = settings, purpose, beside
-        self._held: tuple[Hashable, Connection] | None = None
+        self._held: tuple[Hashable, StompConnection] | None = None
         self.alone = False  # set after a refusal, since a broker may hang up on everyone with it
 
-    def connect(self) -> Connection:
+    def connect(self) -> StompConnection:
         """The connection in use, or a new one in place of one that is broken."""
         if self._held and not self._held[1].is_broken():
             return self._held[1]
@@ -249,7 +254,7 @@ class Link:
         key = address, settings.tls, settings.heartbeat, self._purpose, id(self) if self.alone or client_id else None
         connection = _shared.acquire(key, lambda: _connect(settings, address, client_id))
         self._held = key, connection
-        if connection.artemis and connection.links and self._purpose == "consume" and not self.alone:
+        if connection.is_artemis and connection.links and self._purpose == "consume" and not self.alone:
             self.release()  # the more consumers a dropped connection had, the likelier Artemis is to mislay a message
             self.alone = True
             return self.connect()
@@ -265,12 +270,12 @@ class Link:
             _shared.release(*held)
 
 
-def _only_host_of(connection: Connection, address: Address) -> Address:
+def _only_host_of(connection: StompConnection, address: Address) -> Address:
     return address._replace(hosts=(connection.wire.current_host_and_port,))
 
 
 @contextlib.contextmanager
-def private_connection(settings: ActiveMQQueue, beside: Connection | None = None) -> Iterator[Connection]:
+def private_connection(settings: ActiveMQQueue, beside: StompConnection | None = None) -> Iterator[StompConnection]:
     """For trying what the broker may refuse, since it then hangs up."""
     address = settings.url.address()
     with contextlib.closing(_connect(settings, _only_host_of(beside, address) if beside else address, None)) as private:
@@ -281,7 +286,7 @@ def private_connection(settings: ActiveMQQueue, beside: Connection | None = None
 def as_outage(settings: ActiveMQQueue) -> Iterator[None]:
     try:
         yield
-    except Broken as error:
+    except StompError as error:
         raise Down(f"{settings.key}: {error}") from None
     except ConfigError as error:
         raise Down(str(error)) from None
@@ -290,4 +295,4 @@ def as_outage(settings: ActiveMQQueue) -> Iterator[None]:
 def require_sound(settings: ActiveMQQueue, role: Role) -> None:
     """For callers that skipped `check`: a name with a comma or a wildcard would reach other queues."""
     if faults := settings.faults(role):
-        raise Broken(faults[0])
+        raise StompError(faults[0])

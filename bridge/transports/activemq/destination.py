@@ -10,8 +10,15 @@ from time import monotonic
 from bridge.contracts import NOT_STARTED, Delivery, Destination, Done, Limits, Outcome, Report
 from bridge.errors import Down, Reject, Unavailable, Unconfirmed
 from bridge.transports.activemq import mapping, routing
-from bridge.transports.activemq.connection import Connection, Link, Refused, as_outage, complaint, require_sound
-from bridge.transports.activemq.frames import Broken, Frame, escape
+from bridge.transports.activemq.connection import (
+    ConnectionHolder,
+    StompConnection,
+    StompRefusal,
+    as_outage,
+    error_text,
+    require_sound,
+)
+from bridge.transports.activemq.frames import Frame, StompError, escape
 from bridge.transports.activemq.settings import ActiveMQQueue
 
 _BATCH = 500
@@ -50,9 +57,9 @@ class ActiveMQDestination(Destination):
     def __init__(self, settings: ActiveMQQueue) -> None:
         self._settings = settings
         self.limits = Limits(stall_timeout=max(30.0, settings.send_timeout + 5))
-        self._link = Link(settings, "produce")
+        self._link = ConnectionHolder(settings, "produce")
         self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._connection: StompConnection | None = None
         self._route_check: routing.RouteCheck | None = None
         self._waiting: deque[Delivery] = deque()
         self._batches: deque[_Batch] = deque()
@@ -69,14 +76,14 @@ class ActiveMQDestination(Destination):
             self._is_private = self._is_private or _private.acquire(blocking=False)
             self._link.alone = self._is_private or self._had_trouble
             connection = self._link.connect()
-            if connection.artemis and settings.verify_routing:
+            if connection.is_artemis and settings.verify_routing:
                 try:
                     self._route_check = routing.RouteCheck(connection, settings, self._hear_route)
-                except Refused:
+                except StompRefusal:
                     self._had_trouble = True
                     raise
         self._report, self._fault, self._connection = report, None, connection
-        if connection.artemis:
+        if connection.is_artemis:
             route = self._route_check.route if self._route_check else routing.as_written(settings)
             self._opening = f"SEND\ndestination:{escape(route.destination)}\ndestination-type:{route.routing_type}\n"
         else:
@@ -117,7 +124,7 @@ class ActiveMQDestination(Destination):
                 first.committing = True
                 connection.commit(first.transaction, receipt=first.name)
             # Artemis hangs up on a SEND that it refuses, which would leave the commit before it in doubt.
-            overlap = self._room == _BATCH_BYTES and not connection.artemis
+            overlap = self._room == _BATCH_BYTES and not connection.is_artemis
             while self._waiting and (not self._batches or (overlap and self._batches[-1].committing)):
                 self._send(connection)
         elif connection and connection.wire.fault and self._batches:
@@ -126,12 +133,12 @@ class ActiveMQDestination(Destination):
             fault = self._fault or (connection and connection.wire.fault) or "not connected"
             self._give_up_waiting(Down(f"{self._settings.key}: {fault}"))
 
-    def _send(self, connection: Connection) -> None:
+    def _send(self, connection: StompConnection) -> None:
         spare = connection.spare_transactions
         with connection.turn:
             batch = _Batch(connection.new_name(), spare.pop() if spare else connection.new_name())
         java_text = connection.server.has_java_text
-        batch.brisk = self._room == _BATCH_BYTES and self._link.alone and not connection.artemis
+        batch.brisk = self._room == _BATCH_BYTES and self._link.alone and not connection.is_artemis
         opening = f"{self._opening}transaction:{batch.transaction}\n".encode()
         asking = f"receipt:{batch.name}.%d\n".encode()
         parts, total = [f"BEGIN\ntransaction:{batch.transaction}\n\n\0".encode()], 0
@@ -139,7 +146,7 @@ class ActiveMQDestination(Destination):
             delivery = self._waiting.popleft()
             body = delivery.message.body or b""
             try:
-                lines = mapping.to_lines(mapping.to_headers(delivery.message, connection.artemis, java_text))
+                lines = mapping.to_lines(mapping.to_headers(delivery.message, connection.is_artemis, java_text))
                 size = len(opening) + len(lines) + len(body)
                 if size > self._settings.max_message_size:
                     raise Reject(f"it has {size:,} bytes; max_message_size is {self._settings.max_message_size:,}")
@@ -157,7 +164,7 @@ class ActiveMQDestination(Destination):
         if not self._batches:
             self._moved = monotonic()
         self._batches.append(batch)
-        connection.routes[batch.name] = lambda frames: self._hear(batch, frames)
+        connection.handlers[batch.name] = lambda frames: self._hear(batch, frames)
         connection.wire.send(b"".join(parts))
         batch.end = connection.wire.queued
         if self._route_check:
@@ -194,7 +201,7 @@ class ActiveMQDestination(Destination):
                     return
                 try:
                     passed = self._route_check.passed(frame)
-                except Broken as error:
+                except StompError as error:
                     self._fail(str(error))
                     return
                 if passed:
@@ -213,7 +220,7 @@ class ActiveMQDestination(Destination):
 
     def _refused(self, batch: _Batch, frame: Frame) -> None:
         assert self._connection
-        reason = complaint(frame)
+        reason = error_text(frame)
         if batch.committing:
             self._room = 1  # with a receipt for each SEND, the next try finds the cause
             self._fail(f"the commit failed: {reason}")
@@ -226,7 +233,7 @@ class ActiveMQDestination(Destination):
         self._had_trouble = True
         if _NOT_NOW.search(reason):
             self._make_room()
-            self._fail(f"{self._settings.address(self._connection.artemis)} refuses messages: {reason}")
+            self._fail(f"{self._settings.address(self._connection.is_artemis)} refuses messages: {reason}")
             return
         self._waiting.extendleft(delivery for delivery in reversed(self._abort()) if delivery is not culprit)
         if _NEVER.search(reason):
@@ -284,7 +291,7 @@ class ActiveMQDestination(Destination):
 
     def _forget(self, batch: _Batch, reusable: bool = False) -> None:
         assert self._connection
-        del self._connection.routes[batch.name]
+        del self._connection.handlers[batch.name]
         if reusable:
             self._connection.spare_transactions.append(batch.transaction)
 

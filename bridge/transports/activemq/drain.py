@@ -5,9 +5,9 @@ from collections.abc import Container
 from time import monotonic
 
 from bridge.transports.activemq import artemis, classic
-from bridge.transports.activemq.connection import Connection
+from bridge.transports.activemq.connection import StompConnection
 from bridge.transports.activemq.settings import ActiveMQQueue
-from bridge.transports.activemq.subscription import Subscription
+from bridge.transports.activemq.subscription import StompSubscription
 
 _QUIET = 1.0
 _NETWORK_QUIET = 5.0
@@ -34,7 +34,7 @@ class ClassicDrain:
         self._silence = _Silence()
         self._may_fence: bool | None = None
 
-    def left_in_queue(self, subscription: Subscription, held: Container[str], most: int) -> set[str] | None:
+    def left_in_queue(self, subscription: StompSubscription, held: Container[str], most: int) -> set[str] | None:
         """The ids of the held messages that are still there, or None if there may be others."""
         connection, left = subscription.connection, set()
         # The other brokers of a network forward their messages only once they have heard of our consumer. Nothing
@@ -50,13 +50,13 @@ class ClassicDrain:
                 left.add(name)
         return left if subscription.is_idle() else None
 
-    def is_subscription_drained(self, subscription: Subscription) -> bool:
+    def is_subscription_drained(self, subscription: StompSubscription) -> bool:
         """The broker refills a durable subscription as it takes each ack, so all that it has is on its way to us."""
         connection = subscription.connection
         if self._may_fence is None:
             self._may_fence = classic.may_use_temporary_queues(self._settings)
         if self._may_fence:
-            classic.fence(connection, classic.TEMPORARY_QUEUE)
+            classic.await_dispatched(connection, classic.TEMPORARY_QUEUE)
             return subscription.is_idle()
         _await_acks(connection)
         return self._silence.length((subscription.name, subscription.arrived)) > _QUIET and subscription.is_idle()
@@ -65,7 +65,7 @@ class ClassicDrain:
 class ArtemisDrain:
     """Also notices the messages that the broker counts as being delivered and that never come."""
 
-    def __init__(self, counters: artemis.Counters) -> None:
+    def __init__(self, counters: artemis.QueueCounters) -> None:
         self._counters = counters
         self._silence = _Silence()
         self._unseen = 0
@@ -74,7 +74,7 @@ class ArtemisDrain:
     def held(self) -> list[str]:
         return [f"a message: {artemis.UNSEEN}"] * self._unseen + [f"a message: {_STRANDED}"] * min(self._stranded)
 
-    def backlog(self, subscription: Subscription | None) -> int | None:
+    def backlog(self, subscription: StompSubscription | None) -> int | None:
         counts = self._counters.read("messageCount")
         if counts and counts[0] and subscription and subscription.is_idle():
             self.is_drained(subscription)
@@ -88,7 +88,7 @@ class ArtemisDrain:
         if not has_messages:
             self._unseen = 0
 
-    def is_drained(self, subscription: Subscription | None) -> bool:
+    def is_drained(self, subscription: StompSubscription | None) -> bool:
         """There is no subscription while another bridge has the lock."""
         if subscription:
             _await_acks(subscription.connection)
@@ -110,7 +110,7 @@ class ArtemisDrain:
         return True
 
 
-def _await_acks(connection: Connection) -> None:
+def _await_acks(connection: StompConnection) -> None:
     with connection.mailbox() as (name, mailbox):
         connection.echo(name)
         mailbox.get()

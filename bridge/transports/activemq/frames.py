@@ -21,7 +21,7 @@ _NEVER = sys.maxsize
 _TAIL = 64  # longer than a mark
 
 
-class Broken(Exception):
+class StompError(Exception):
     """The connection cannot be used. The text is the cause, without a config key."""
 
 
@@ -48,7 +48,7 @@ def _parse_headers(text: str) -> dict[str, str]:
     return headers
 
 
-class Reader:
+class StompParser:
     def __init__(self, mark: str) -> None:
         self._mark = mark.encode()
         self._chunks: list[bytes] = []  # of an unfinished frame
@@ -75,7 +75,7 @@ class Reader:
         rest = data[self._split(data, frames) :]
         if rest:
             if not any(command.startswith(rest[: len(command)]) for command in _COMMANDS):
-                raise Broken("the answer is not STOMP; is this the broker's STOMP port?")
+                raise StompError("the answer is not STOMP; is this the broker's STOMP port?")
             self._chunks.append(rest)
         self._tail = rest[-_TAIL:]
         return frames
@@ -119,6 +119,6 @@ class Reader:
                     return start
                 end = max((found.start() for found in _BOUNDARY.finditer(data, body, following)), default=-1)
                 if end < 0:
-                    raise Broken("the broker sent a frame that has no end")
+                    raise StompError("the broker sent a frame that has no end")
             frames.append((command, headers, data[body:end], end - start))
             start = end + 1

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from bridge.transports.activemq.connection import Connection, Mailbox, Refused
-from bridge.transports.activemq.frames import Broken, Frame
+from bridge.transports.activemq.connection import Mailbox, StompConnection, StompRefusal
+from bridge.transports.activemq.frames import Frame, StompError
 
 REPLIES = "queue-bridge.replies"
 RIGHTS = f"the manage permission, and the right to create and use the address {REPLIES}"
@@ -17,16 +17,16 @@ RIGHTS = f"the manage permission, and the right to create and use the address {R
 class Questions:
     """A subscription to the broker's answers. They come to the route `name`, which the caller has set up."""
 
-    def __init__(self, connection: Connection, name: str) -> None:
+    def __init__(self, connection: StompConnection, name: str) -> None:
         self._connection, self._name = connection, name
         self._asked = 0
         # Every bridge on the broker uses the same address for answers, so a selector picks out ours.
         headers = {"id": name, "destination": REPLIES, "subscription-type": "MULTICAST", "ack": "auto"}
         try:
             connection.ask("SUBSCRIBE", headers | {"selector": f"JMSCorrelationID LIKE '{name}.%'"})
-        except Broken as error:
+        except StompError as error:
             # Artemis names no receipt when it refuses a SUBSCRIBE, so only its error code tells that from a lost link.
-            raise (Refused(str(error)) if str(error).startswith("AMQ") else error) from None
+            raise (StompRefusal(str(error)) if str(error).startswith("AMQ") else error) from None
 
     def send(self, resource: str, name: str, arguments: list[Any] | None = None) -> None:
         """Reads the attribute `name`, or, given arguments, calls the operation `name`. Does not wait."""
@@ -50,7 +50,7 @@ def answer_in(frame: Frame) -> Any:
     (answer,) = msgspec.json.decode(frame[2].strip(b"\0") or b"[null]", type=list[Any])
     if frame[1].get("_AMQ_OperationSucceeded") == "false":
         if "AMQ229032" in str(answer):  # A broker can require a right for each operation, beside `manage`.
-            raise Refused(str(answer)[:300])
+            raise StompRefusal(str(answer)[:300])
         raise ValueError(str(answer)[:300])
     return answer
 
@@ -62,7 +62,7 @@ class Management:
         self._questions, self._mailbox = questions, mailbox
 
     def ask(self, resource: str, name: str, arguments: list[Any] | None = None) -> Any:
-        """Raises Broken, or ValueError as `answer_in` does. The broker hangs up on a login that may not manage."""
+        """Raises StompError, or ValueError as `answer_in` does. The broker hangs up on a login that may not manage."""
         self._questions.send(resource, name, arguments)
         while not self._questions.is_answer(frame := self._mailbox.get()):
             pass
@@ -70,6 +70,6 @@ class Management:
 
 
 @contextlib.contextmanager
-def managing(connection: Connection) -> Iterator[Management]:
+def managing(connection: StompConnection) -> Iterator[Management]:
     with connection.mailbox() as (name, mailbox), contextlib.closing(Questions(connection, name)) as questions:
         yield Management(questions, mailbox)

@@ -68,7 +68,7 @@ def _is_sendable_text(body: bytes, java_text: bool) -> bool:
 
 
 def to_headers(message: Message, artemis: bool, java_text: bool = False) -> dict[str, str]:
-    """Not escaped yet. Raises Reject for a message that the broker would not keep. See `Server.has_java_text`."""
+    """Not escaped yet. Raises Reject for a message that the broker would not keep. See `BrokerVersion.has_java_text`."""
     headers = {"persistent": "true"}
     fields = _put_fields(message, headers, artemis)
     body = message.body

@@ -11,9 +11,9 @@ from time import monotonic
 
 from bridge.contracts import WINDOW_BYTES
 from bridge.transports.activemq import classic
-from bridge.transports.activemq.connection import Connection
-from bridge.transports.activemq.pace import MAX_WINDOW
-from bridge.transports.activemq.subscription import Subscription
+from bridge.transports.activemq.connection import StompConnection
+from bridge.transports.activemq.prefetch import MAX_WINDOW
+from bridge.transports.activemq.subscription import StompSubscription
 
 _STEP = 32  # Their ids must fit in one header line.
 _MOST = 2 * MAX_WINDOW  # More messages than this are not likely to have come back.
@@ -21,14 +21,14 @@ _PATIENCE = 5.0
 
 
 class Reordering:
-    def __init__(self, connection: Connection, address: str) -> None:
+    def __init__(self, connection: StompConnection, address: str) -> None:
         self._connection, self._address = connection, address
         self._left = _MOST
         self._ranks: dict[str, int] = {}
 
-    def is_needed(self, subscription: Subscription) -> bool:
+    def is_needed(self, subscription: StompSubscription) -> bool:
         """Compares the first prefetch of a new subscription with the head of the queue."""
-        classic.fence(self._connection, self._address)
+        classic.await_dispatched(self._connection, self._address)
         arrived = [frame[1].get("message-id", "") for frame in list(subscription.inbox)]
         head = self._head(len(arrived))
         return head != arrived[: len(head)]
@@ -40,7 +40,7 @@ class Reordering:
         self._ranks = {name: rank for rank, name in enumerate(ids)}
         return ids
 
-    def has_all(self, subscription: Subscription) -> bool:
+    def has_all(self, subscription: StompSubscription) -> bool:
         """True once all those have arrived, which it then sorts."""
         if subscription.arrived < len(self._ranks):
             subscription.alarm = subscription.started + _PATIENCE
@@ -48,7 +48,7 @@ class Reordering:
         subscription.inbox = deque(sorted(subscription.inbox, key=lambda f: self._ranks.get(f[1]["message-id"], 0)))
         return True
 
-    def gives_up(self, subscription: Subscription) -> bool:
+    def gives_up(self, subscription: StompSubscription) -> bool:
         """A message may have expired since the browse, or be with a consumer that is not exclusive."""
         if monotonic() < subscription.started + _PATIENCE:
             return False

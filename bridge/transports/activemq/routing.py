@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from bridge.transports.activemq.connection import Connection, Refused, complaint
-from bridge.transports.activemq.frames import Broken, Frame
+from bridge.transports.activemq.connection import StompConnection, StompRefusal, error_text
+from bridge.transports.activemq.frames import Frame, StompError
 from bridge.transports.activemq.management import RIGHTS, Management, Questions, answer_in, managing
 from bridge.transports.activemq.settings import ActiveMQQueue, Role
 
@@ -22,7 +22,7 @@ _NO_SUBSCRIPTION = "it has no subscription yet (a rule that reads the topic crea
 _UNCHECKED = "to send all the same and let the broker discard what no queue takes, set verify_routing = false"
 
 
-class Misnamed(Broken):
+class RoutingError(StompError):
     """The name in the config does not lead to one queue that can be used."""
 
 
@@ -109,7 +109,7 @@ def address_settings(management: Management, address: str) -> dict[str, Any]:
 
 
 def resolve(management: Management, settings: ActiveMQQueue, role: Role) -> Route:
-    """Raises Misnamed, with the form that works, or what `Management.ask` raises."""
+    """Raises RoutingError, with the form that works, or what `Management.ask` raises."""
     route = as_written(settings)
     neighbours = queues_with(management, "address", route.address)
     if settings.topic is not None:
@@ -117,12 +117,12 @@ def resolve(management: Management, settings: ActiveMQQueue, role: Role) -> Rout
     anycast = [queue for queue in neighbours if queue.routing_type == ANYCAST]
     found = [queue for queue in neighbours if queue.name == route.queue] or queues_with(management, "name", route.queue)
     if found and route.is_qualified and found[0].address != route.address:
-        raise Misnamed(f"the queue {route.queue} is on another address; write name = {found[0].full_name!r}")
+        raise RoutingError(f"the queue {route.queue} is on another address; write name = {found[0].full_name!r}")
     if found and found[0] in anycast and not route.is_qualified:
         # A queue that the broker made by itself beside the owner's is most likely a mistake. It gets only a share of
         # the address's messages, so a source would miss the rest, and a destination would split what it sends.
         if found[0].auto_created and len(anycast) > 1:
-            raise Misnamed(_choice(route, anycast))
+            raise RoutingError(_choice(route, anycast))
         return route
     if found:
         return _to_queue(found[0], role)
@@ -131,22 +131,22 @@ def resolve(management: Management, settings: ActiveMQQueue, role: Role) -> Rout
     if len(anycast) == 1:
         return _to_queue(anycast[0], role)
     if anycast and (role == "source" or address_settings(management, route.address).get("autoCreateQueues", True)):
-        raise Misnamed(_choice(route, anycast))
+        raise RoutingError(_choice(route, anycast))
     if not anycast and _routing_types(management, route.address) == [MULTICAST]:
         other = f", or name = {neighbours[0].full_name!r} for one of its queues" if neighbours else ""
-        raise Misnamed(f"{route.address} is a multicast address; write topic = {route.address!r}{other}")
+        raise RoutingError(f"{route.address} is a multicast address; write topic = {route.address!r}{other}")
     return route
 
 
 def _resolve_topic(management: Management, route: Route, role: Role) -> Route:
     types = _routing_types(management, route.address)
     if types == [ANYCAST]:
-        raise Misnamed(f"{route.address} is an anycast address, not a topic; write name = {route.address!r}")
+        raise RoutingError(f"{route.address} is an anycast address, not a topic; write name = {route.address!r}")
     if role == "destination":
         return route
     for queue in queues_with(management, "name", route.queue):
         if queue.address != route.address:
-            raise Misnamed(f"{route.queue} is a subscription to {queue.address}; give this one another name")
+            raise RoutingError(f"{route.queue} is a subscription to {queue.address}; give this one another name")
     # Where the address has both types, the broker would ignore the subscription and read the anycast queue.
     return route._replace(is_qualified=ANYCAST in types)
 
@@ -160,7 +160,9 @@ def _routing_types(management: Management, address: str) -> list[str]:
 
 def _to_queue(queue: BrokerQueue, role: Role) -> Route:
     if role == "source" and queue.routing_type == MULTICAST and not queue.durable:
-        raise Misnamed(f"{queue.full_name} is not durable, so the broker would delete it when a STOMP consumer leaves")
+        raise RoutingError(
+            f"{queue.full_name} is not durable, so the broker would delete it when a STOMP consumer leaves"
+        )
     return Route(queue.address, queue.name, queue.routing_type, is_qualified=True)
 
 
@@ -170,7 +172,7 @@ def _choice(route: Route, queues: list[BrokerQueue]) -> str:
 
 
 def takers(route: Route, queues: list[BrokerQueue]) -> set[int]:
-    """The ids of the queues that make sure of every message on the route. Raises Misnamed if there is none."""
+    """The ids of the queues that make sure of every message on the route. Raises RoutingError if there is none."""
     offered = route.among(queues)
     refusals = [reason for queue in offered if (reason := queue.refusal())]
     sure = {queue.id for queue in offered if not queue.filter and not queue.refusal()}
@@ -180,7 +182,7 @@ def takers(route: Route, queues: list[BrokerQueue]) -> set[int]:
     filters = [f"{queue.name} has the filter {queue.filter!r:.100}" for queue in offered if queue.filter]
     nobody = _NO_SUBSCRIPTION if route.routing_type == MULTICAST else "it has no queue"
     reason = (refusals or filters or [nobody])[0]
-    raise Misnamed(f"no queue is sure to take what is sent to {route.destination}: {reason}; {_UNCHECKED}")
+    raise RoutingError(f"no queue is sure to take what is sent to {route.destination}: {reason}; {_UNCHECKED}")
 
 
 class RouteCheck:
@@ -189,41 +191,43 @@ class RouteCheck:
     The broker's count of unrouted messages cannot serve: 2.40 counts a message that every filter turned down as routed.
     """
 
-    def __init__(self, connection: Connection, settings: ActiveMQQueue, hear: Callable[[list[Frame]], None]) -> None:
-        """Raises Broken if messages could be discarded. `hear` gets the frames for `passed`."""
+    def __init__(
+        self, connection: StompConnection, settings: ActiveMQQueue, hear: Callable[[list[Frame]], None]
+    ) -> None:
+        """Raises StompError if messages could be discarded. `hear` gets the frames for `passed`."""
         self._connection, self._name = connection, connection.new_name()
         try:
             with managing(connection) as management:
                 self.route = resolve(management, settings, "destination")
                 queues = queues_with(management, "address", self.route.address)
-        except (Refused, ValueError) as error:
-            raise Refused(f"{unverifiable()}: {error}") from None
+        except (StompRefusal, ValueError) as error:
+            raise StompRefusal(f"{unverifiable()}: {error}") from None
         # A missing queue is no fault yet, since the first SEND may create it.
         is_missing = settings.topic is None and not self.route.among(queues)
         self._takers = set() if is_missing else takers(self.route, queues)
         self._questions = Questions(connection, self._name)
-        connection.routes[self._name] = hear
+        connection.handlers[self._name] = hear
 
     def ask(self) -> None:
         self._questions.send(*_listing("address", self.route.address))
 
     def passed(self, frame: Frame) -> bool | None:
-        """False if the batch must be sent again, and None if the frame does not tell. Raises Broken."""
+        """False if the batch must be sent again, and None if the frame does not tell. Raises StompError."""
         if frame[0] == "ERROR":
-            raise Refused(f"{unverifiable()}: {complaint(frame)}")
+            raise StompRefusal(f"{unverifiable()}: {error_text(frame)}")
         if not self._questions.is_answer(frame):
             return None
         try:
             queues = _queues_in(answer_in(frame))
         except ValueError as error:
-            raise Broken(f"{unverifiable()}: {error}") from None
+            raise StompError(f"{unverifiable()}: {error}") from None
         before, self._takers = self._takers, takers(self.route, queues)
         if before:  # A queue with a new id may have been made after the batch was routed.
             return bool(before & self._takers)
         return all(queue.auto_created for queue in self.route.among(queues))
 
     def close(self) -> None:
-        del self._connection.routes[self._name]
+        del self._connection.handlers[self._name]
         self._questions.close()
 
 

@@ -7,13 +7,20 @@ from bridge.errors import Unavailable
 from bridge.message import Origin
 from bridge.transports.activemq import artemis, classic, compression, mapping, routing
 from bridge.transports.activemq.classic import Verdict
-from bridge.transports.activemq.connection import Connection, Link, Refused, Silent, as_outage, require_sound
+from bridge.transports.activemq.connection import (
+    ConnectionHolder,
+    StompConnection,
+    StompRefusal,
+    StompTimeout,
+    as_outage,
+    require_sound,
+)
 from bridge.transports.activemq.drain import ArtemisDrain, ClassicDrain
-from bridge.transports.activemq.frames import Broken, Frame
-from bridge.transports.activemq.intake import Intake
+from bridge.transports.activemq.frames import Frame, StompError
 from bridge.transports.activemq.management import managing
 from bridge.transports.activemq.settings import ActiveMQQueue
-from bridge.transports.activemq.subscription import Subscription, is_redelivered
+from bridge.transports.activemq.subscriber import Subscriber
+from bridge.transports.activemq.subscription import StompSubscription, is_redelivered
 
 _BEHIND_OBJECT = "it shows no body, and an ObjectMessage in this subscription keeps the broker from telling more"
 _CANNOT_ASK = "cannot ask Artemis about the messages that it is delivering"
@@ -24,13 +31,13 @@ _LINE_WAITS = "the rule keeps order, so every message behind this one waits unti
 class ActiveMQSource(Source):
     def __init__(self, settings: ActiveMQQueue, exclusive: bool) -> None:
         self._settings, self._exclusive = settings, exclusive
-        self._link = Link(settings, "consume")
-        self._inspector = classic.Inspector(settings, self._link)
-        self._counters = artemis.Counters(settings, self._link)
-        self._impostors = artemis.Impostors(settings, self._counters)
+        self._link = ConnectionHolder(settings, "consume")
+        self._inspector = classic.BodyInspector(settings, self._link)
+        self._counters = artemis.QueueCounters(settings, self._link)
+        self._verifier = artemis.TextVerifier(settings, self._counters)
         self._route = routing.as_written(settings)
         self._node = ""  # The id of an Artemis broker, which a backup shares with its primary.
-        self._intake: Intake | None = None
+        self._subscriber: Subscriber | None = None
         self._wanted: int | None = None
         self._held: dict[str, tuple[str, int]] = {}  # by id: why, and how much of a window it takes up
         # A durable subscription has no browser, so it asks for the transformation itself once there is a need.
@@ -43,18 +50,18 @@ class ActiveMQSource(Source):
             require_sound(settings, "source")
             connection = self._link.connect()
             if fault := connection.server.fault(reads_topic=settings.topic is not None):
-                raise Broken(fault)
-            if connection.artemis:
+                raise StompError(fault)
+            if connection.is_artemis:
                 self._find_queue()
-            self._intake = Intake(settings, self._exclusive, self._link, self._counters, self._route, wake)
+            self._subscriber = Subscriber(settings, self._exclusive, self._link, self._counters, self._route, wake)
             self._transform_breaks, self._transform_untried = self._transform_untried, False
             if self._wanted:
                 self.set_prefetch(self._wanted)
             try:
-                self._intake.start()
-            except Refused as error:
+                self._subscriber.start()
+            except StompRefusal as error:
                 self._link.alone = True
-                raise Broken(f"cannot read {settings.address()}: {error}") from None
+                raise StompError(f"cannot read {settings.address()}: {error}") from None
 
     def _find_queue(self) -> None:
         """A broker whose disk is full answers no question, yet must be read. What it said last then still counts."""
@@ -62,9 +69,9 @@ class ActiveMQSource(Source):
             with self._counters.connected() as connection, managing(connection) as management:
                 self._route = routing.resolve(management, self._settings, "source")
                 self._node = management.ask("broker", "nodeID")
-        except (Refused, Silent, ValueError):
+        except (StompRefusal, StompTimeout, ValueError):
             pass
-        except Broken as error:
+        except StompError as error:
             if _DISK_FULL not in str(error):
                 raise
         self._counters.queue = self._route.queue
@@ -72,8 +79,8 @@ class ActiveMQSource(Source):
 
     def set_prefetch(self, count: int) -> None:
         self._wanted = max(1, count)
-        if self._intake:
-            self._intake.pace.wanted = self._wanted
+        if self._subscriber:
+            self._subscriber.pace.wanted = self._wanted
 
     @property
     def _line_waits(self) -> bool:
@@ -92,30 +99,30 @@ class ActiveMQSource(Source):
             return self._take_from(subscription, count, size) if subscription else []
 
     def read_at_risk(self, size: int) -> list[Delivery]:
-        if self._intake and self._intake.on_artemis and not self._line_waits:
-            for subscription in self._intake.subscriptions():
+        if self._subscriber and self._subscriber.on_artemis and not self._line_waits:
+            for subscription in self._subscriber.subscriptions():
                 if count := subscription.count_at_risk():
                     with as_outage(self._settings):
                         return self._take_from(subscription, count, size)
         return []
 
-    def _take_from(self, subscription: Subscription, count: int, size: int) -> list[Delivery]:
+    def _take_from(self, subscription: StompSubscription, count: int, size: int) -> list[Delivery]:
         intake = self._opened()
         if not (frames := subscription.pop(count, size)):
             return []
         intake.pace.saw(len(frames), sum([frame[3] for frame in frames]))
         try:
-            impostors = self._impostors.among(frames, self._exclusive) if intake.on_artemis else {}
-        except Broken as error:  # the subscription stays, since a reconnect would count as a delivery
+            impostors = self._verifier.among(frames, self._exclusive) if intake.on_artemis else {}
+        except StompError as error:  # the subscription stays, since a reconnect would count as a delivery
             subscription.put_back(frames)
-            is_declined = isinstance(error, Refused | Silent) or _DISK_FULL in str(error)
+            is_declined = isinstance(error, StompRefusal | StompTimeout) or _DISK_FULL in str(error)
             reason = artemis.UNVERIFIED if is_declined else _CANNOT_ASK
             raise Unavailable(f"{self._settings.key}: {reason}: {error}") from None
         try:
             deliveries = self._read(subscription, frames, impostors, size)
-        except Broken as error:
+        except StompError as error:
             subscription.blocked = True  # or a cumulative ack could cover the frames in hand
-            raise Broken(f"cannot look at a message that shows no body: {error}") from None
+            raise StompError(f"cannot look at a message that shows no body: {error}") from None
         if len(deliveries) < len(frames):
             if not self._exclusive:
                 intake.held_room = sum(room for _, room in self._held.values())
@@ -128,29 +135,29 @@ class ActiveMQSource(Source):
             self._opened().ack([delivery.handle for delivery in deliveries])
 
     def close(self) -> None:
-        intake, self._intake = self._intake, None
+        intake, self._subscriber = self._subscriber, None
         if intake:
             intake.stop()
         self._link.release()
         self._inspector.close()
         self._counters.close()
-        self._impostors.forget()
+        self._verifier.forget()
 
     def held(self) -> list[str]:
         lines = [f"{name}: {reason}" for name, (reason, _) in list(self._held.items())]
-        if not self._line_waits and self._intake:
+        if not self._line_waits and self._subscriber:
             lines += self._artemis_drain.held()
         return [f"{line}; {_LINE_WAITS}" for line in lines] if self._exclusive else lines
 
     def backlog(self) -> int | None:
-        if not (intake := self._intake):
+        if not (intake := self._subscriber):
             return None
         with as_outage(self._settings):
             if self._line_waits:
                 self._resume_if_removed(intake)
             return self._artemis_drain.backlog(intake.current()) if intake.on_artemis else None
 
-    def _resume_if_removed(self, intake: Intake) -> None:
+    def _resume_if_removed(self, intake: Subscriber) -> None:
         """An operator can move or delete the held message in the broker's console, and no consumer is told."""
         if intake.on_classic_queue:
             subscription = intake.current()
@@ -163,7 +170,7 @@ class ActiveMQSource(Source):
                 intake.suspend()
             elif first not in self._held:
                 self._held, intake.is_suspended = {}, False
-                self._impostors.forget()
+                self._verifier.forget()
                 self._wake()
 
     def drained(self) -> bool:
@@ -185,31 +192,31 @@ class ActiveMQSource(Source):
             intake.held_room = len(left)
             return True
 
-    def _opened(self) -> Intake:
-        if not self._intake:
-            raise Broken("not connected")
-        return self._intake
+    def _opened(self) -> Subscriber:
+        if not self._subscriber:
+            raise StompError("not connected")
+        return self._subscriber
 
-    def _places(self, connection: Connection) -> tuple[str, str]:
+    def _places(self, connection: StompConnection) -> tuple[str, str]:
         """How an identity starts, and how it started in the receipts of release 0.1.0.
 
         Classic's message ids are unique across brokers, and a message keeps its id when a standby takes over or a
         network forwards it. Artemis numbers its messages, so there the broker's id is a part.
         """
         settings = self._settings
-        address = settings.address(connection.artemis)
+        address = settings.address(connection.is_artemis)
         former = f"{address} {settings.owner}" if settings.subscription else address
-        if connection.artemis:
+        if connection.is_artemis:
             return f"{self._node} {self._route.queue}".lstrip(), former
         if settings.owner == settings.default_owner:  # It holds the subscription's name already.
             return former, former
         return f"{address} {settings.owner!r} {settings.subscription!r}", former
 
     def _read(
-        self, subscription: Subscription, frames: list[Frame], impostors: dict[str, artemis.Hold], room: int
+        self, subscription: StompSubscription, frames: list[Frame], impostors: dict[str, artemis.Hold], room: int
     ) -> list[Delivery]:
         connection = subscription.connection
-        on_artemis, label, has_java_text = connection.artemis, self._settings.label, connection.server.has_java_text
+        on_artemis, label, has_java_text = connection.is_artemis, self._settings.label, connection.server.has_java_text
         bodies: dict[str, bytes] = {}
         if on_artemis or subscription.terms.transformed or not all([frame[2] for frame in frames]):  # noqa: C419
             frames = self._sift(subscription, frames, bodies, impostors)
@@ -251,22 +258,22 @@ class ActiveMQSource(Source):
 
     def _sift(
         self,
-        subscription: Subscription,
+        subscription: StompSubscription,
         frames: list[Frame],
         bodies: dict[str, bytes],
         impostors: dict[str, artemis.Hold],
     ) -> list[Frame]:
         """The frames to deliver now; `bodies` gets those that had to be looked up."""
         connection, terms = subscription.connection, subscription.terms
-        if connection.artemis:
+        if connection.is_artemis:
             names = [
                 artemis.number(f[1])
-                if artemis.is_doubtful(f) or (impostors and artemis.number(f[1]) in impostors)
+                if artemis.may_hide(f) or (impostors and artemis.number(f[1]) in impostors)
                 else None
                 for f in frames
             ]
         else:
-            names = [f[1].get("message-id", "") if classic.is_doubtful(f, terms.transformed) else None for f in frames]
+            names = [f[1].get("message-id", "") if classic.may_hide(f, terms.transformed) else None for f in frames]
         doubtful = {name: frame for name, frame in zip(names, frames, strict=True) if name is not None}
         if not doubtful:
             return frames
@@ -275,9 +282,9 @@ class ActiveMQSource(Source):
         passed = []
         for index, (name, frame) in enumerate(zip(names, frames, strict=True)):
             if name is not None:
-                handle = frame[1]["message-id" if connection.artemis else "ack"]
+                handle = frame[1]["message-id" if connection.is_artemis else "ack"]
                 verdict = self._held[name][0] if name in self._held else verdicts.get(name)
-                room = frame[3] + 2 if connection.artemis else 1
+                room = frame[3] + 2 if connection.is_artemis else 1
                 if isinstance(verdict, str):
                     self._held[impostors[name].number if name in impostors else name] = verdict, room
                 if self._line_waits:
@@ -294,9 +301,9 @@ class ActiveMQSource(Source):
             passed.append(frame)
         return passed
 
-    def _judge(self, subscription: Subscription, doubtful: dict[str, Frame]) -> dict[str, Verdict]:
+    def _judge(self, subscription: StompSubscription, doubtful: dict[str, Frame]) -> dict[str, Verdict]:
         settings = self._settings
-        if subscription.connection.artemis:
+        if subscription.connection.is_artemis:
             return {name: artemis.verdict(frame, settings) for name, frame in doubtful.items()}
         if settings.topic is None:
             return self._inspector.judge(list(doubtful))

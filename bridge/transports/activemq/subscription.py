@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bridge.contracts import WINDOW_BYTES
 from bridge.transports.activemq import classic
-from bridge.transports.activemq.connection import ANSWER_TIMEOUT, Connection
+from bridge.transports.activemq.connection import ANSWER_TIMEOUT, StompConnection
 from bridge.transports.activemq.frames import Frame, escape
 from bridge.transports.activemq.settings import ActiveMQQueue
 from bridge.transports.kit.acks import CumulativeAcks
@@ -17,7 +17,7 @@ INBOX_BYTES = 2 * WINDOW_BYTES
 _ACK_EVERY = 150
 
 
-class Terms(NamedTuple):
+class SubscriptionOptions(NamedTuple):
     """STOMP fixes these for the life of a subscription. Classic counts a window in messages, Artemis in bytes."""
 
     window: int
@@ -30,8 +30,8 @@ def is_redelivered(frame: Frame) -> bool:
     return frame[1].get("redelivered") == "true"
 
 
-class Subscription:
-    def __init__(self, connection: Connection, terms: Terms, wake: Callable[[], None]) -> None:
+class StompSubscription:
+    def __init__(self, connection: StompConnection, terms: SubscriptionOptions, wake: Callable[[], None]) -> None:
         self.connection, self.terms, self._wake = connection, terms, wake
         self.name = connection.new_name()
         self.started = monotonic()
@@ -55,10 +55,10 @@ class Subscription:
 
     def start(self, settings: ActiveMQQueue, options: dict[str, str]) -> None:
         connection, terms = self.connection, self.terms
-        headers = {"id": self.name, "destination": settings.address(connection.artemis), **options}
+        headers = {"id": self.name, "destination": settings.address(connection.is_artemis), **options}
         headers["ack"] = "client" if terms.cumulative else "client-individual"
         window = str(min(terms.window + terms.spare, 2**31 - 1))
-        if connection.artemis:
+        if connection.is_artemis:
             headers["consumer-window-size"] = window
         else:
             headers["activemq.prefetchSize"] = window
@@ -68,13 +68,13 @@ class Subscription:
             headers["activemq.subscriptionName"] = settings.subscription
         if terms.transformed:
             headers |= classic.TRANSFORM
-        connection.routes[self.name] = self._receive
+        connection.handlers[self.name] = self._receive
         connection.ask("SUBSCRIBE", headers)
 
     def stop(self, timeout: float | None = ANSWER_TIMEOUT) -> None:
         """Leaves a durable subscription in place, since the frame does not name it. None does not wait at all."""
-        if self.connection.routes.pop(self.name, None):
-            if not self.connection.artemis:
+        if self.connection.handlers.pop(self.name, None):
+            if not self.connection.is_artemis:
                 self.connection.abandoned += self.received - self._popped + self._dropped
             self.inbox.clear()
             self.flush()
@@ -95,7 +95,7 @@ class Subscription:
             else:
                 self.received += size
                 self.inbox.extend(frames)
-                if self.connection.artemis and any(map(is_redelivered, frames)):
+                if self.connection.is_artemis and any(map(is_redelivered, frames)):
                     self._has_redelivered = True
         elif monotonic() > self.alarm:
             self.alarm = float("inf")
@@ -127,7 +127,7 @@ class Subscription:
 
     def put_back(self, frames: list[Frame]) -> None:
         self.inbox.extendleft(reversed(frames))
-        self._has_redelivered = self.connection.artemis
+        self._has_redelivered = self.connection.is_artemis
         self._popped -= sum(frame[3] for frame in frames)
 
     def hand_out(self, handles: list[str], sizes: list[int]) -> None:
@@ -171,7 +171,7 @@ class Subscription:
 
     def may_be_full(self) -> bool:
         """True if the broker may be waiting for an ack before it sends more."""
-        if not self.connection.artemis:
+        if not self.connection.is_artemis:
             return not self.has_room()
         # The broker's count of a frame's bytes is not quite ours.
         in_hand = sum(self.unsettled.values()) + sum(self.held.values()) + self.received - self._popped

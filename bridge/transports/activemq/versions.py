@@ -6,12 +6,12 @@ from typing import NamedTuple
 _NUMBER = re.compile(r"ActiveMQ(?:-Artemis)?/(\d+)\.(\d+)\.(\d+)")
 
 
-class Server(NamedTuple):
+class BrokerVersion(NamedTuple):
     is_artemis: bool
     version: tuple[int, ...] | None  # None if the server hides it, and then it is taken to be recent.
 
     @classmethod
-    def from_greeting(cls, headers: dict[str, str]) -> "Server":
+    def from_greeting(cls, headers: dict[str, str]) -> "BrokerVersion":
         name = headers.get("server", "Artemis")  # Only Artemis can be told to hide its name.
         number = _NUMBER.search(name)
         return cls("Artemis" in name, tuple(map(int, number.groups())) if number else None)

@@ -17,7 +17,7 @@ from stomp.utils import convert_frame, pack
 
 from bridge.common import log
 from bridge.common.settings import tls_cause
-from bridge.transports.activemq.frames import Broken
+from bridge.transports.activemq.frames import StompError
 
 TICK = 0.25
 _CHUNK = 2**18
@@ -29,7 +29,7 @@ def cause(error: OSError) -> str:
     return tls_cause(error) if isinstance(error, ssl.SSLError) else str(error.strerror or error).lower()
 
 
-class Wire(BaseTransport):  # type: ignore[misc]
+class StompSocket(BaseTransport):  # type: ignore[misc]
     vhost = None
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float) -> None:
@@ -38,16 +38,16 @@ class Wire(BaseTransport):  # type: ignore[misc]
         try:
             self._socket = socket.create_connection((host, port), timeout)
         except OSError as error:
-            raise Broken(f"unreachable: {cause(error)}") from None
+            raise StompError(f"unreachable: {cause(error)}") from None
         except UnicodeError:
-            raise Broken("unreachable: this is not a valid host name") from None
+            raise StompError("unreachable: this is not a valid host name") from None
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls:
                 self._socket = tls.wrap_socket(self._socket, server_hostname=host)
         except OSError as error:
             self._socket.close()
-            raise Broken(cause(error)) from None
+            raise StompError(cause(error)) from None
         self._socket.setblocking(False)
         self._tls = tls is not None
         self._bell, self._ringer = socket.socketpair()
@@ -112,7 +112,7 @@ class Wire(BaseTransport):  # type: ignore[misc]
                     if not self._tls or size > _CHUNK - _TLS_RECORD:
                         break
                 if not size:
-                    raise Broken("the broker closed the connection")
+                    raise StompError("the broker closed the connection")
             except _NOT_NOW:
                 pass
             except OSError:
@@ -125,7 +125,7 @@ class Wire(BaseTransport):  # type: ignore[misc]
     def _run(self, receive: Callable[[bytes], None], tick: Callable[[], None]) -> None:
         try:
             self._serve(receive, tick)
-        except Broken as error:
+        except StompError as error:
             self.end(str(error))
         except OSError as error:
             self.end(cause(error))
@@ -162,7 +162,7 @@ class Wire(BaseTransport):  # type: ignore[misc]
             if now - ticked >= TICK:
                 ticked = now
                 if now - heard > self.silence_limit:
-                    raise Broken(f"no heartbeat from the broker for {self.silence_limit:g} s")
+                    raise StompError(f"no heartbeat from the broker for {self.silence_limit:g} s")
                 if now - self._spoke >= self.beat_every - TICK and not self._outgoing:
                     self.send(b"\n")
                 tick()

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from time import monotonic
 
 from bridge.transports.activemq import artemis, classic
-from bridge.transports.activemq.connection import Link
-from bridge.transports.activemq.frames import Broken
-from bridge.transports.activemq.pace import MAX_WINDOW, Pace
+from bridge.transports.activemq.connection import ConnectionHolder
+from bridge.transports.activemq.frames import StompError
+from bridge.transports.activemq.prefetch import MAX_WINDOW, StompPrefetchPolicy
 from bridge.transports.activemq.reorder import Reordering
 from bridge.transports.activemq.routing import Route
 from bridge.transports.activemq.settings import ActiveMQQueue
-from bridge.transports.activemq.subscription import Subscription, Terms
+from bridge.transports.activemq.subscription import StompSubscription, SubscriptionOptions
 
 _PAGE = 200  # what Classic reads of a queue at a time
 _STUCK_AFTER = 0.25  # Seconds without an ack, when the rule has asked for a larger window.
 _STUCK_AT_MOST_AFTER = 2.0  # The same when the window is as large as one subscription's gets.
 
 
-class Intake:
+class Subscriber:
     """To change its window or its way of acknowledging, it subscribes anew at a moment when nothing is unsettled.
 
     What it had only prefetched goes back to the broker then, without using up a delivery. Where that could upset the
@@ -32,35 +32,35 @@ class Intake:
         self,
         settings: ActiveMQQueue,
         exclusive: bool,
-        link: Link,
-        counters: artemis.Counters,
+        link: ConnectionHolder,
+        counters: artemis.QueueCounters,
         route: Route,
         wake: Callable[[], None],
     ) -> None:
         self._settings, self._exclusive, self._link, self._wake = settings, exclusive, link, wake
         self._counters, self._route = counters, route
         self.connection = link.connect()
-        self.on_artemis = self.connection.artemis
+        self.on_artemis = self.connection.is_artemis
         self.on_classic_queue = not self.on_artemis and settings.topic is None
         sole = not self.on_artemis and not self.on_classic_queue  # Classic lets one consumer read a subscription.
         self._may_add = not exclusive and not sole
-        self.pace = Pace(constant=exclusive and self.on_classic_queue, sole=sole)
+        self.pace = StompPrefetchPolicy(constant=exclusive and self.on_classic_queue, sole=sole)
         self.pace.returned = MAX_WINDOW if self.on_classic_queue else 0
         self.held_room = 0  # how much of a window the held messages take up
         self.transform = False
         self.is_suspended = False
-        self._subscription: Subscription | None = None
-        self._earlier: list[Subscription] = []
+        self._subscription: StompSubscription | None = None
+        self._earlier: list[StompSubscription] = []
         self._is_order_checked = not (exclusive and self.on_classic_queue)
         self._reordering: Reordering | None = None
-        self._lock: artemis.Lock | None = None
+        self._lock: artemis.ConsumerLock | None = None
 
     def start(self) -> None:
         if not self._exclusive and not self.on_artemis:
-            self._subscribe(Terms(0))  # the rule has yet to say how many it wants
+            self._subscribe(SubscriptionOptions(0))  # the rule has yet to say how many it wants
             self._wake()
         elif self._exclusive and self.on_artemis:
-            self._lock = artemis.Lock(self.connection, self._route, self._wake)
+            self._lock = artemis.ConsumerLock(self.connection, self._route, self._wake)
             self._lock.contend()
         else:
             self._subscribe(self._terms(), classic.EXCLUSIVE if self.on_classic_queue else {})
@@ -68,18 +68,18 @@ class Intake:
     def stop(self) -> None:
         subscription, lock, self._subscription, self._lock = self._subscription, self._lock, None, None
         earlier, self._earlier = self._earlier, []
-        with contextlib.suppress(Broken):
+        with contextlib.suppress(StompError):
             for each in earlier:
                 each.stop(None)
             if subscription:
                 subscription.stop(2)
-        if lock and self.connection.routes.pop(lock.name, None):
+        if lock and self.connection.handlers.pop(lock.name, None):
             self.connection.unsubscribe(lock.name)
 
-    def current(self) -> Subscription | None:
+    def current(self) -> StompSubscription | None:
         """None while another bridge has the lock."""
         if self.connection.wire.fault:
-            raise Broken(self.connection.wire.fault)
+            raise StompError(self.connection.wire.fault)
         if self._subscription and not self._subscription.terms.window:
             self._subscription.stop()
             self._subscribe(self._terms())
@@ -93,7 +93,7 @@ class Intake:
             return False
         return not any(self._counters.read("deliveringCount") or ())
 
-    def subscriptions(self) -> list[Subscription]:
+    def subscriptions(self) -> list[StompSubscription]:
         """Oldest first."""
         return [*self._earlier, self._subscription] if self._subscription else []
 
@@ -113,7 +113,7 @@ class Intake:
         if not subscription.unsettled and (subscription.inbox or subscription.is_waiting() or self._reordering):
             self._wake()  # a change of terms may have been waiting for this
 
-    def ready(self, is_hungry: bool) -> Subscription | None:
+    def ready(self, is_hungry: bool) -> StompSubscription | None:
         """The subscription whose frames may be handed out now. `is_hungry` says that the rule has room for more."""
         subscription, pace = self.current(), self.pace
         self._end_earlier()
@@ -151,7 +151,7 @@ class Intake:
         subscription.alarm, subscription.withholding = until, not may_return
         return None if may_return else subscription
 
-    def _ready_in_order(self, subscription: Subscription) -> Subscription | None:
+    def _ready_in_order(self, subscription: StompSubscription) -> StompSubscription | None:
         """For an ordered rule's first messages from a Classic queue, and for as long as they are out of order."""
         reordering = self._reordering
         if reordering is None:
@@ -170,10 +170,10 @@ class Intake:
                 ids = reordering.next_ids()
                 self._reordering = reordering if ids else None
                 options = classic.USURP | (classic.with_ids(ids) if ids else {})
-                self._subscribe(Terms(len(ids)) if ids else self._terms(), options)
+                self._subscribe(SubscriptionOptions(len(ids)) if ids else self._terms(), options)
         return None
 
-    def _is_stuck(self, subscription: Subscription) -> bool:
+    def _is_stuck(self, subscription: StompSubscription) -> bool:
         """True if unsettled messages have filled the window for a while, and the rule wants more."""
         if not (self._may_add and subscription.unsettled):
             return False
@@ -198,7 +198,7 @@ class Intake:
             return classic.frozen(self.connection, self._settings.address())
         return contextlib.nullcontext()
 
-    def stir(self, subscription: Subscription, at_once: bool) -> None:
+    def stir(self, subscription: StompSubscription, at_once: bool) -> None:
         """Classic reads the next page of a queue only when something happens there, as a rule an acknowledgement."""
         is_due = at_once or subscription.arrived - subscription.stirred_at >= _PAGE
         if is_due and self.on_classic_queue and not subscription.inbox and subscription.has_room():
@@ -207,21 +207,21 @@ class Intake:
             self.connection.subscribe(self._settings.address(), name, "client", {"activemq.prefetchSize": "0"})
             self.connection.unsubscribe(name)
 
-    def _terms(self, arrived: int = 0) -> Terms:
+    def _terms(self, arrived: int = 0) -> SubscriptionOptions:
         return self.pace.terms(self.on_artemis, self.held_room, self.transform, arrived)
 
-    def _subscribe(self, terms: Terms, options: dict[str, str] | None = None) -> None:
+    def _subscribe(self, terms: SubscriptionOptions, options: dict[str, str] | None = None) -> None:
         if self.on_artemis:
             options = {"destination": self._route.destination, "subscription-type": self._route.routing_type}
-        self._subscription = Subscription(self.connection, terms, self._wake)
+        self._subscription = StompSubscription(self.connection, terms, self._wake)
         self._subscription.start(self._settings, options or {})
 
-    def _renew(self, old: Subscription, in_order: bool) -> bool:
+    def _renew(self, old: StompSubscription, in_order: bool) -> bool:
         """With `in_order`, only if nothing has to be returned."""
         connection, pace = self.connection, self.pace
         with self._frozen():
             if self.on_classic_queue and in_order:
-                classic.fence(connection, self._settings.address())
+                classic.await_dispatched(connection, self._settings.address())
                 if old.inbox:
                     return False
             terms = self._terms(old.arrived)

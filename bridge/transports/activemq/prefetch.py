@@ -3,7 +3,7 @@
 from time import monotonic
 
 from bridge.contracts import WINDOW_BYTES
-from bridge.transports.activemq.subscription import Subscription, Terms
+from bridge.transports.activemq.subscription import StompSubscription, SubscriptionOptions
 
 MAX_WINDOW = 4096
 _SINGLE_ACK_WINDOW = 1024
@@ -13,7 +13,7 @@ _QUIET = 0.5
 _FIRST_PAUSE = 1.0
 
 
-class Pace:
+class StompPrefetchPolicy:
     """A Classic queue puts messages that come back to it behind those that came back earlier. So prefetched messages
     can be returned in order only while none of those is waiting, which a window of `constant` size makes sure of.
     """
@@ -39,26 +39,28 @@ class Pace:
             self._proof *= 4  # so that a rule which is out of order now and then does not keep switching
         self._streak = self._streak + count if in_order else 0
 
-    def terms(self, artemis: bool, held: int, transformed: bool, arrived: int) -> Terms:
+    def terms(self, artemis: bool, held: int, transformed: bool, arrived: int) -> SubscriptionOptions:
         """`held` is how much of a window the held messages take up."""
         if artemis:
             # Never cumulative: Artemis silently skips a message that it cannot convert, and the ack would cover it.
-            return Terms(min(_power_of_two(round(self.wanted * self.size)), WINDOW_BYTES), 2 * held)
+            return SubscriptionOptions(min(_power_of_two(round(self.wanted * self.size)), WINDOW_BYTES), 2 * held)
         fitting = _power_of_two(int(WINDOW_BYTES / (self.size or 1)) + 1) // 2
         count = _BULK if self._constant else min(_power_of_two(self.wanted), max(2, fitting), MAX_WINDOW)
         # A cumulative ack cannot pass an unfinished message, so it suits only a rule that settles in order. Nor can
         # it pass a held one: all behind that must be returned.
         cumulative = count >= max(_BULK, self.returned - arrived) and self._streak >= self._proof and not held
         if self._sole and self.size:
-            return Terms(min(max(2, fitting), MAX_WINDOW), 2 * held, cumulative, transformed)
-        return Terms(count if cumulative else min(count, _SINGLE_ACK_WINDOW), 2 * held, cumulative, transformed)
+            return SubscriptionOptions(min(max(2, fitting), MAX_WINDOW), 2 * held, cumulative, transformed)
+        return SubscriptionOptions(
+            count if cumulative else min(count, _SINGLE_ACK_WINDOW), 2 * held, cumulative, transformed
+        )
 
-    def may_return(self, subscription: Subscription) -> bool:
+    def may_return(self, subscription: StompSubscription) -> bool:
         if self.returned and monotonic() - subscription.busy_at > _QUIET and subscription.has_room():
             self.returned = 0
         return subscription.arrived >= self.returned
 
-    def is_outgrown(self, subscription: Subscription, better: Terms) -> bool:
+    def is_outgrown(self, subscription: StompSubscription, better: SubscriptionOptions) -> bool:
         terms = subscription.terms
         if sum(subscription.held.values()) > terms.spare + (terms.window - 1) // 2:
             return True
