@@ -257,6 +257,15 @@ def test_what_comes_back_after_a_recall_goes_to_the_owner():
     assert owner.outcomes == {0: NOT_STARTED, 1: NOT_STARTED} and not owner.writer.has_work
 
 
+@pytest.mark.parametrize("step", [Writer.advance, Writer.recall])
+def test_what_waits_behind_a_broken_connection_is_down(step):
+    owner = Owner(destination := Scripted(batch_count=1, batches=1))
+    owner.write(2)
+    destination.answer(Unconfirmed())
+    step(owner.writer)
+    assert owner.kinds() == [Unconfirmed, Down]
+
+
 def test_endless_returns_are_an_outage():
     owner = Owner(destination := Scripted())
     owner.write(1)

@@ -97,16 +97,19 @@ class Writer:
         self.advance()
 
     def recall(self) -> None:
-        """Gives back all that has not started, as NOT_STARTED. After an Unavailable, nothing starts until this call."""
+        """Gives back all that has not started: as NOT_STARTED, or as Down if the connection has broken.
+
+        After an Unavailable, nothing starts until this call.
+        """
         with self._lock:
             self._recalled_through = next(self._numbers)
-            waiting = self._take_waiting()
+            waiting, outcome = self._take_waiting(), self._halted_by or NOT_STARTED
             if self._halted_by is NOT_STARTED:
                 self._halted_by = None
         if self._recallable:
             self._recallable.recall()
         if waiting:
-            self._report(waiting, NOT_STARTED)
+            self._report(waiting, outcome)
 
     def advance(self) -> bool:
         """Writes as many batches as the limits allow, and watches the confirm timeout. True if it wrote any."""
