@@ -18,10 +18,15 @@ from hypothesis import given, settings
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery, Done
 from bridge.errors import BridgeError, Down, Reject, Unconfirmed
 from bridge.message import Message, Origin
+from bridge.transports.context import TransportContext
+from bridge.transports.kit.writer import Writer
 from tests.brokers import Missing, Proxy, certificates
 from tests.brokers.base import free_port
 from tests.support import eventually, hand_over, make_queue, reading
-from tests.transports.test_stomp_mapping import copies
+from tests.transports.test_activemq_mapping import copies
+
+CONTEXT = TransportContext(rule="copy")
+ORDERED = TransportContext(shared=CONTEXT.shared, rule="copy", exclusive=True)
 
 
 @pytest.fixture(params=["activemq", "artemis"])
@@ -41,7 +46,7 @@ def plain_url(broker):
 
 
 def post(target, messages):
-    assert set(hand_over(target.destination(), messages)) == {Done.DELIVERED}
+    assert set(hand_over(target.destination(CONTEXT), messages)) == {Done.DELIVERED}
 
 
 def numbered(count, padding=0):
@@ -57,7 +62,7 @@ def consume(source, count=None):
     taken = []
 
     def is_done():
-        while batch := source.take(min(500, (count or sys.maxsize) - len(taken)), WINDOW_BYTES):
+        while batch := source.read(min(500, (count or sys.maxsize) - len(taken)), WINDOW_BYTES):
             taken.extend(batch)
             source.ack(batch)
         return len(taken) == count if count else source.drained()
@@ -70,7 +75,7 @@ def consume(source, count=None):
 
 
 def drain(target):
-    with reading(source := target.source()):
+    with reading(source := target.source(CONTEXT)):
         return consume(source)
 
 
@@ -113,7 +118,7 @@ def test_a_posted_message_takes_the_brokers_fields(broker, name):
 def test_only_what_is_acknowledged_leaves_the_broker(broker, name):
     target = make_queue(broker.url, name)
     post(target, numbered(6))
-    with reading(source := target.source()) as take:
+    with reading(source := target.source(CONTEXT)) as take:
         first = take(6)
         source.ack([first[4], first[1]])
     rest = drain(target)
@@ -125,9 +130,9 @@ def test_only_what_is_acknowledged_leaves_the_broker(broker, name):
 def test_order_holds_and_no_ack_passes_an_unsettled_message(broker, name):
     target = make_queue(broker.url, name)
     post(target, numbered(3000))
-    with reading(source := target.source()) as take:
+    with reading(source := target.source(CONTEXT)) as take:
         assert numbers(consume(source, 2000)) == list(range(2000))
-        assert source._subscriber.current().terms.cumulative == (broker.name == "activemq")
+        assert source._subscriber.current().options.cumulative == (broker.name == "activemq")
         some = take(10)
         source.ack(some[:3] + some[4:])
     left = numbers(drain(target))
@@ -137,9 +142,9 @@ def test_order_holds_and_no_ack_passes_an_unsettled_message(broker, name):
 def test_drained_is_false_while_another_consumer_has_a_message(broker, name):
     target = make_queue(broker.url, name)
     post(target, numbered(1))
-    with reading(first := target.source()) as take:
+    with reading(first := target.source(CONTEXT)) as take:
         taken = take(1)
-        with reading(second := target.source()):
+        with reading(second := target.source(CONTEXT)):
             assert not second.drained()
             assert second.backlog() == (1 if broker.name == "artemis" else None)
             first.ack(taken)
@@ -151,7 +156,7 @@ def test_a_durable_subscription_keeps_messages_while_nobody_reads(broker, name):
     other = make_queue(broker.url, "", topic=name, subscription="crm")
     assert drain(target) == drain(other) == []
     post(target, numbered(1500))
-    with reading(source := target.source()) as take:
+    with reading(source := target.source(CONTEXT)) as take:
         source.ack(take(3)[:2])
     first, second = drain(target), drain(other)
     assert numbers(first) == list(range(2, 1500)) and numbers(second) == list(range(1500))
@@ -160,41 +165,41 @@ def test_a_durable_subscription_keeps_messages_while_nobody_reads(broker, name):
 
 def test_a_slow_consumer_leaves_a_burst_to_the_others(broker, name):
     target = make_queue(broker.url, name)
-    with reading(slow := target.source()) as take:
-        slow.want(2)
+    with reading(slow := target.source(CONTEXT)) as take:
+        slow.set_prefetch(2)
         post(target, numbered(300))
         take(1)
-        with reading(fast := target.source()):
+        with reading(fast := target.source(CONTEXT)):
             assert len(consume(fast, 296)) == 296
 
 
 def test_a_consumer_that_slows_down_gives_its_prefetch_back(activemq, name):
     target = make_queue(activemq.url, name)
     post(target, numbered(100))
-    with reading(slow := target.source()) as take:
+    with reading(slow := target.source(CONTEXT)) as take:
         slow.ack(take(1))
-        slow.want(2)
-        with reading(fast := target.source()):
+        slow.set_prefetch(2)
+        with reading(fast := target.source(CONTEXT)):
             taken = []
-            eventually(lambda: slow.take(0, 0) or taken.extend(fast.take(100, WINDOW_BYTES)) or len(taken) >= 97)
+            eventually(lambda: slow.check() or taken.extend(fast.read(100, WINDOW_BYTES)) or len(taken) >= 97)
 
 
 def test_order_holds_when_the_window_grows_among_returned_messages(broker, name):
     target = make_queue(broker.url, name)
     post(target, [message.replace(group="g") for message in numbered(900)])
-    with reading(target.source()) as take:
+    with reading(target.source(CONTEXT)) as take:
         take(900)
-    with reading(source := target.source()):
+    with reading(source := target.source(CONTEXT)):
         taken = []
         for wanted, count in (1, 5), (8, 45), (64, 350), (WINDOW, 500):
-            source.want(wanted)
+            source.set_prefetch(wanted)
             taken += consume(source, count)
     assert numbers(taken) == list(range(900))
 
 
 def test_memory_levels_off_when_messages_grow(broker, name):
     target = make_queue(broker.url, name)
-    with reading(source := target.source()) as take:
+    with reading(source := target.source(CONTEXT)) as take:
         post(target, numbered(1))
         source.ack(take(1))  # the window is now sized for tiny messages
         tracemalloc.start()
@@ -221,12 +226,12 @@ def test_many_queues_share_connections_and_leave_one_by_one(broker, name):
     before = connections()
     targets = [make_queue(broker.url, f"{name}.{n}") for n in range(60)]
     with ExitStack() as stack:
-        sources = [target.source() for target in targets]
+        sources = [target.source(CONTEXT) for target in targets]
         takes = [stack.enter_context(reading(source)) for source in sources]
         for target in targets:
-            stack.enter_context(closing(destination := target.destination()))
-            destination.open(lambda deliveries, outcome: None)
-            destination.write([Delivery(Message(target.name))])
+            stack.enter_context(closing(writer := Writer(target.destination(CONTEXT))))
+            writer.open(lambda deliveries, outcome: None, lambda: None)
+            writer.write([Delivery(Message(target.name))])
         taken = [take(1) for take in takes]
         assert [each[0].message.text() for each in taken] == [target.name for target in targets]
         reading_over = 60 if broker.name == "artemis" else 2
@@ -239,8 +244,9 @@ def test_many_queues_share_connections_and_leave_one_by_one(broker, name):
 
 HOLDER = """
 import sys
+from bridge.transports.context import TransportContext
 from tests.support import make_queue, reading
-with reading(make_queue(*sys.argv[1:]).source(exclusive=True)) as take:
+with reading(make_queue(*sys.argv[1:]).source(TransportContext(exclusive=True))) as take:
     print(len(take(2)), flush=True)
     sys.stdin.read()
 """
@@ -254,7 +260,7 @@ def test_an_exclusive_consumer_keeps_others_out_until_it_dies(broker, name):
         try:
             assert holder.stdout.readline() == b"2\n"
             holder.send_signal(signal.SIGSTOP)
-            with reading(standby := target.source(exclusive=True)) as take:
+            with reading(standby := target.source(ORDERED)) as take:
                 post(target, numbered(5)[2:])
                 with pytest.raises(AssertionError, match="got 0 of 1"):
                     take(1, timeout=0.8)
@@ -267,15 +273,15 @@ def test_an_exclusive_consumer_keeps_others_out_until_it_dies(broker, name):
 
 def test_an_exclusive_consumer_stays_so_when_it_changes_its_terms(broker, name):
     target = make_queue(broker.url, name)
-    with reading(first := target.source(exclusive=True)), reading(standby := target.source(exclusive=True)):
+    with reading(first := target.source(ORDERED)), reading(standby := target.source(ORDERED)):
         post(target, numbered(1000))
         assert numbers(consume(first)) == list(range(1000))
-        assert standby.take(1, 1) == []
+        assert standby.read(1, 1) == []
 
 
 def test_a_full_destination_is_an_outage_that_leaves_no_duplicates(broker, name):
     target = make_queue(broker.url, f"small.{name}", send_timeout="500ms")
-    destination, waiting = target.destination(), numbered(150, 20_000)
+    destination, waiting = target.destination(CONTEXT), numbered(150, 20_000)
 
     def send():
         outcomes = hand_over(destination, waiting)
@@ -284,7 +290,7 @@ def test_a_full_destination_is_an_outage_that_leaves_no_duplicates(broker, name)
 
     for _ in range(2):
         refusals = send()
-        assert refusals and all(isinstance(refusal, Down) for refusal in refusals)
+        assert refusals and all(isinstance(refusal, Down | Unconfirmed) for refusal in refusals)
     assert all(type(refusal) is Down and "full" in str(refusal) for refusal in refusals)
     arrived = []
     while waiting:
@@ -295,7 +301,7 @@ def test_a_full_destination_is_an_outage_that_leaves_no_duplicates(broker, name)
 
 def test_a_message_that_can_never_be_taken_is_rejected(broker, name):
     target = make_queue(broker.url, name, max_message_size="1KiB")
-    before, large, after = hand_over(target.destination(), [Message("a"), Message(b"x" * 1024), Message("b")])
+    before, large, after = hand_over(target.destination(CONTEXT), [Message("a"), Message(b"x" * 1024), Message("b")])
     assert before == after == Done.DELIVERED
     assert isinstance(large, Reject) and "max_message_size is 1,024" in str(large)
     assert [delivery.message.body for delivery in drain(target)] == [b"a", b"b"]
@@ -304,7 +310,7 @@ def test_a_message_that_can_never_be_taken_is_rejected(broker, name):
 def test_a_message_beyond_the_brokers_own_limit_is_rejected(broker, name):
     target = make_queue(broker.url, name, max_message_size="1GiB")
     large = Message(b"x" * (100 * 2**20 + 1)) if broker.name == "activemq" else Message(b"", {"p": "x" * 600_000})
-    (outcome,) = hand_over(target.destination(), [large])
+    (outcome,) = hand_over(target.destination(CONTEXT), [large])
     assert isinstance(outcome, Reject), outcome
 
 
@@ -327,20 +333,21 @@ def test_only_a_receipt_confirms(receipts, expected):
     reports, submitted = queue.SimpleQueue(), threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=serve, daemon=True).start()
-        with closing(make_queue(f"stomp://127.0.0.1:{server.getsockname()[1]}", "a").destination()) as destination:
-            destination.open(lambda deliveries, outcome: [reports.put(type(outcome)) for _ in deliveries])
-            destination.write([Delivery(message) for message in numbered(2)])
-            destination.write([Delivery(message) for message in numbered(3)])
+        target = make_queue(f"stomp://127.0.0.1:{server.getsockname()[1]}", "a")
+        with closing(writer := Writer(target.destination(CONTEXT))):
+            writer.open(lambda deliveries, outcome: [reports.put(type(outcome)) for _ in deliveries], lambda: None)
+            writer.write([Delivery(message) for message in numbered(2)])
+            writer.write([Delivery(message) for message in numbered(3)])
             submitted.set()
             assert [reports.get(timeout=10) for _ in range(5)] == expected
             with pytest.raises(Down, match=r"^queues\.Q: "):
-                destination.check()
+                writer.check()
 
 
 def test_a_silent_network_is_noticed_and_old_handles_are_void(activemq, name):
     post(make_queue(activemq.url, name), numbered(10))
     with Proxy(activemq.port) as proxy:
-        source = make_queue(url(activemq, proxy.port), name, heartbeat="500ms").source()
+        source = make_queue(url(activemq, proxy.port), name, heartbeat="500ms").source(CONTEXT)
         with reading(source) as take:
             stale = take(3)
             proxy.stall()
@@ -355,7 +362,7 @@ def test_a_silent_network_is_noticed_and_old_handles_are_void(activemq, name):
 def test_every_new_connection_has_heartbeats(broker, name):
     with Proxy(broker.port) as proxy:
         target = make_queue(url(broker, proxy.port), name, heartbeat="500ms")
-        source, before = target.source(), connections()
+        source, before = target.source(CONTEXT), connections()
         for _ in range(3):
             with reading(source) as take, pytest.raises(Down):
                 proxy.cut()
@@ -371,7 +378,7 @@ def test_every_new_connection_has_heartbeats(broker, name):
 def test_what_was_confirmed_survives_a_broker_crash(broker, name):
     target = make_queue(broker.url, name)
     post(target, numbered(700))
-    with reading(source := target.source()) as take:
+    with reading(source := target.source(CONTEXT)) as take:
         key = take(1)[0].key
         broker.kill()
         try:
@@ -394,7 +401,7 @@ def test_tls(broker, name):
 def test_each_refusal_is_one_line_with_the_key_and_the_cause(broker):
     def refusal(address, **keys):
         with pytest.raises(Down, match=r"^queues\.Q") as caught:
-            make_queue(address, "a", **keys).probe()
+            make_queue(address, "a", **keys).probe(CONTEXT)
         assert "\n" not in str(caught.value) and "not-this" not in str(caught.value)
         return str(caught.value)
 
@@ -413,7 +420,7 @@ def test_the_next_host_is_tried(activemq, name):
     with Proxy(activemq.port) as first:
         target = make_queue(url(activemq, free_port(), first.port, activemq.port), name)
         post(target, numbered(2))
-        with reading(source := target.source()) as take:
+        with reading(source := target.source(CONTEXT)) as take:
             take(1)
             first.target = free_port()
             first.cut()
@@ -426,28 +433,32 @@ def test_the_next_host_is_tried(activemq, name):
 def test_peek_leaves_the_messages(activemq, name):
     target = make_queue(activemq.url, name)
     post(target, numbered(300))
-    with closing(target.peek()) as messages:
+    with closing(target.peek(CONTEXT)) as messages:
         assert next(messages).parameters == {"n": 0}
-    assert list(target.peek()) == [delivery.message for delivery in drain(target)]
+    assert list(target.peek(CONTEXT)) == [delivery.message for delivery in drain(target)]
 
 
 def test_artemis_without_its_counters_is_drained_after_a_quiet_second(artemis, name):
     target = make_queue(plain_url(artemis), name, verify_routing=False)
     post(target, numbered(50))
-    with reading(source := target.source()):
+    with reading(source := target.source(CONTEXT)):
         assert source.backlog() is None and not source.drained()
         assert numbers(consume(source)) == list(range(50))
 
 
 def test_artemis_refuses_to_peek(artemis, name):
     with pytest.raises(BridgeError, match=r"^queues\.Q: Artemis has no browser"):
-        next(make_queue(artemis.url, name).peek())
+        next(make_queue(artemis.url, name).peek(CONTEXT))
 
 
 def test_a_second_reader_of_a_durable_subscription_is_told_to_wait(activemq, name):
     target = make_queue(activemq.url, "", topic=name, subscription="erp")
-    second = target.source()
-    with reading(target.source()), pytest.raises(Down, match="another consumer has the durable"), reading(second):
+    second = target.source(CONTEXT)
+    with (
+        reading(target.source(CONTEXT)),
+        pytest.raises(Down, match="another consumer has the durable"),
+        reading(second),
+    ):
         pass
     with reading(second):
         assert second.drained()

@@ -24,11 +24,20 @@ from tests.brokers.activemq import FarActiveMQ
 from tests.clients import ActiveMQClient, ArtemisClient, Plain
 from tests.released import released
 from tests.support import eventually, make_queue, reading
+from tests.transports.test_activemq import (  # noqa: F401
+    CONTEXT,
+    ORDERED,
+    broker,
+    consume,
+    drain,
+    numbered,
+    numbers,
+    plain_url,
+    post,
+    url,
+)
+from tests.transports.test_activemq_jms import STREAM, bodies, jms, text  # noqa: F401
 from tests.transports.test_artemis_routing import Admin
-from tests.transports.test_stomp import broker, consume, drain, numbered, numbers, plain_url, post, url  # noqa: F401
-from tests.transports.test_stomp_jms import STREAM, bodies, jms, text  # noqa: F401
-
-CONTEXT = TransportContext("copy", None)
 
 
 def copy_rule(address, name, more=""):
@@ -40,12 +49,12 @@ def copy_rule(address, name, more=""):
 @pytest.mark.parametrize("keys", [{}, {"subscription": "erp"}], ids=["queue", "topic"])
 def test_more_messages_come_on_request_while_the_first_is_unacknowledged(broker, name, keys):  # noqa: F811
     target = make_queue(broker.url, name, **keys, **{"topic": name} if keys else {})
-    with reading(source := target.source()) as take:
-        source.want(1)
+    with reading(source := target.source(CONTEXT)) as take:
+        source.set_prefetch(1)
         post(target, numbered(1300))
         taken = take(1)
         for wanted in 16, 1200:
-            source.want(wanted)
+            source.set_prefetch(wanted)
             taken += take(wanted - len(taken))
         assert numbers(taken) == list(range(1200))
         source.ack(taken[1:])
@@ -56,7 +65,7 @@ def test_more_messages_come_on_request_while_the_first_is_unacknowledged(broker,
 def test_a_lost_connection_puts_artemis_messages_at_risk_and_a_clean_stop_does_not(artemis, name):
     post(make_queue(artemis.url, name), numbered(20))
     with Proxy(artemis.port) as proxy:
-        source = make_queue(url(artemis, proxy.port), name).source()
+        source = make_queue(url(artemis, proxy.port), name).source(CONTEXT)
         for _ in range(2):
             with reading(source) as take:
                 assert not any(delivery.at_risk for delivery in take(20))
@@ -113,7 +122,9 @@ def test_a_drain_moves_what_waits_on_the_far_broker_of_a_network(activemq, name,
 
 def test_two_subscriptions_of_one_client_differ_and_a_respelt_url_does_not(broker, name):  # noqa: F811
     def key(address, subscription):
-        with reading(make_queue(address, "", topic=name, subscription=subscription, client_id=name).source()) as take:
+        with reading(
+            make_queue(address, "", topic=name, subscription=subscription, client_id=name).source(CONTEXT)
+        ) as take:
             return take(1)[0].key
 
     for subscription in "erp", "crm":
@@ -166,14 +177,14 @@ def without_acks(target):
 def test_an_ordered_line_waits_behind_a_held_message_until_it_is_removed(broker, jms, name):  # noqa: F811
     ids = jms.jms_send(name, [*(text(str(n)) for n in range(5)), STREAM, STREAM, text("7")])
     target = make_queue(broker.url, name)
-    with reading(source := target.source(exclusive=True)):
+    with reading(source := target.source(ORDERED)):
         assert bodies(consume(source)) == [b"0", b"1", b"2", b"3", b"4"]
         (line,) = source.held()
         assert "StreamMessage" in line and "behind this one waits" in line
         assert broker.name == "artemis" or line.startswith(ids[5])
         for _ in range(2):
             source.backlog()
-            assert source.take(10, WINDOW_BYTES) == [] and source.held() == [line]
+            assert source.read(10, WINDOW_BYTES) == [] and source.held() == [line]
         if broker.name == "artemis":
             assert Admin(broker).ask(f"queue.{name}", "removeMessage", [int(line.partition(":")[0])])
             source.backlog()
@@ -194,11 +205,11 @@ def test_a_failover_rule_stalls_at_a_held_message_and_names_it(activemq, name, s
 def test_an_ordered_source_keeps_the_order_of_what_larger_prefetches_gave_back(broker, name):  # noqa: F811
     target = make_queue(broker.url, name)
     post(target, numbered(1200))
-    with reading(target.source()) as take:
+    with reading(target.source(CONTEXT)) as take:
         take(1000)
     taken = []
     for count in 10, 100, None:
-        with reading(source := target.source(exclusive=True)):
+        with reading(source := target.source(ORDERED)):
             taken += consume(source, count)
     assert numbers(taken) == list(range(1200))
 
@@ -207,8 +218,8 @@ def test_an_ordered_source_keeps_the_order_of_what_larger_prefetches_gave_back(b
     "expression", ["parameters.JMSXGroupID", 'to_string(parameters."JMSXGroupID")', "parameters.JMSCorrelationID"]
 )
 def test_a_group_by_on_a_hidden_header_is_refused(expression):
-    target, context = make_queue("stomp://127.0.0.1:1", "a"), TransportContext("orders", None, True, expression)
-    for use in target.source_for, target.check_source:
+    target, context = make_queue("stomp://127.0.0.1:1", "a"), TransportContext(rule="orders", group_by=expression)
+    for use in target.source, target.check_source:
         with pytest.raises(ConfigError, match=r"^rules\.orders\.group_by: ActiveMQ never shows JMS"):
             use(context)
     assert target.group_by_fault(f"{expression} || body.customer") is target.group_by_fault("parameters.a") is None
@@ -221,7 +232,7 @@ def test_what_a_core_producer_compressed_is_inflated_within_a_limit(artemis, nam
     marked = {"_AMQ_LARGE_COMPRESSED": "true"}
     ArtemisClient(artemis.url).send(name, [Plain(zlib.compress(bytes(MAX_BODY + 1)), marked), Plain(b"no", marked)])
     expected = [small, large, small, b"last"] if isinstance(artemis, NewerArtemis) else [small, large, b"last"]
-    with reading(source := make_queue(artemis.url, name).source()) as take:
+    with reading(source := make_queue(artemis.url, name).source(CONTEXT)) as take:
         *good, bomb, broken = taken = take(len(expected) + 2)
         source.ack(taken)
         if len(expected) < len(sent):  # This broker cannot convert the compressed text, and status must say so.
@@ -288,10 +299,10 @@ def test_text_from_an_older_classic_is_read_as_java_wrote_it(text):
 def test_a_classic_login_needs_no_temporary_queues(activemq, name):
     target = make_queue(activemq.plain_url, f"plain.{name}")
     post(target, numbered(3000))
-    with reading(source := target.source()):
+    with reading(source := target.source(CONTEXT)):
         taken = []
         for wanted, count in (1, 5), (64, 500), (4000, None):
-            source.want(wanted)
+            source.set_prefetch(wanted)
             taken += consume(source, count)
     assert numbers(taken) == list(range(3000)) and target.check_source(CONTEXT) == []
     topic = make_queue(activemq.plain_url, "", topic=f"plain.{name}", subscription="erp")
@@ -359,18 +370,18 @@ def answering(greeting):
 )
 def test_a_server_that_is_known_to_be_unsafe_is_refused(server, needed):
     with answering(f"CONNECTED\nversion:1.2\nserver:{server}") as address, pytest.raises(Down, match=needed):
-        make_queue(address, "a").probe()
+        make_queue(address, "a").probe(CONTEXT)
     assert "2.38" in BrokerVersion(True, (2, 33, 0)).fault(reads_topic=True)
 
 
 def test_a_password_that_the_server_repeats_is_masked():
     with answering("ERROR\nmessage:no user with the password open  sesame") as address, pytest.raises(Down) as raised:
-        make_queue(address, "a").probe()
+        make_queue(address, "a").probe(CONTEXT)
     assert "password ***" in str(raised.value)
 
 
 def test_a_fault_in_the_connections_thread_is_an_outage(activemq, name, monkeypatch, caplog):
-    with reading(source := make_queue(activemq.url, name).source()) as take:
+    with reading(source := make_queue(activemq.url, name).source(CONTEXT)) as take:
         monkeypatch.setattr(source._subscriber.connection._parser, "feed", lambda data: 1 / 0)
         with pytest.raises(Down, match="internal error: ZeroDivisionError"):
             take(1)

@@ -11,7 +11,7 @@ from bridge.message import Message, Origin, to_millis
 from bridge.transports.activemq.connection import ConnectionHolder
 from bridge.transports.activemq.frames import StompError
 from tests.support import eventually, make_queue, reading
-from tests.transports.test_stomp import broker, consume, drain, numbered, post  # noqa: F401
+from tests.transports.test_activemq import CONTEXT, broker, consume, drain, numbered, post  # noqa: F401
 
 UNTRUSTED = {"kind": "object", "body": ["a java.util.ArrayList"]}  # the broker hangs up if asked to show it
 TRUSTED = {"kind": "object", "body": "a java.lang.String"}
@@ -86,9 +86,9 @@ def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name):
     post(target, numbered(1500))
     messages = [text("a"), UNTRUSTED, MAP, TRUSTED, EMPTY, *[STREAM] * 450, UNTRUSTED, text("b")]
     ids = activemq.jms_send(name, messages)
-    with reading(source := target.source()):
+    with reading(source := target.source(CONTEXT)):
         consume(source, 1500)
-        source.want(2)
+        source.set_prefetch(2)
         first, as_json, last = (delivery.message for delivery in consume(source))
         held = source.held()
     assert (first.body, last.body) == (b"a", b"b")
@@ -96,8 +96,8 @@ def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name):
     assert len(held) == 454 and sum("ObjectMessage" in line for line in held) == 3
     for _ in range(7):  # a Java consumer gives up on a message after six redeliveries
         with reading(source):
-            eventually(lambda: source.take(1, 1) or source.held())
-    assert "ObjectMessage" in next(target.peek()).extras["stomp.held"]
+            eventually(lambda: source.read(1, 1) or source.held())
+    assert "ObjectMessage" in next(target.peek(CONTEXT)).extras["stomp.held"]
     kept = activemq.jms_receive(name, 454)
     assert sorted(each["id"] for each in kept) == sorted({*ids} - {ids[0], ids[2], ids[-1]})
     sent = dict(zip(ids, messages, strict=True))
@@ -107,7 +107,7 @@ def test_what_stomp_cannot_show_stays_and_holds_up_nothing(activemq, name):
 def test_empty_messages_flow_on_request_but_never_an_object(activemq, name):
     mangled = {"kind": "map", "body": {"s": "😀"}}
     activemq.jms_send(name, [UNTRUSTED, EMPTY, text(""), TRUSTED, mangled, {"kind": "bytes"}])
-    with reading(source := make_queue(activemq.url, name, empty_messages="deliver").source()):
+    with reading(source := make_queue(activemq.url, name, empty_messages="deliver").source(CONTEXT)):
         taken = consume(source)
         assert len(source.held()) == 3
     assert bodies(taken) == [b"", b"", b""] and taken[0].message.parameters == {"n": "1"}
@@ -115,7 +115,7 @@ def test_empty_messages_flow_on_request_but_never_an_object(activemq, name):
 
 def test_a_durable_subscription_shows_maps_and_gets_past_an_object(activemq, name):
     target = make_queue(activemq.url, "", topic=name, subscription="erp")
-    source = target.source()
+    source = target.source(CONTEXT)
     with reading(source):
         activemq.jms_send(f"/topic/{name}", [text("a"), MAP, STREAM, text("b")])
         first, as_json, last = (delivery.message for delivery in consume(source))
@@ -127,10 +127,10 @@ def test_a_durable_subscription_shows_maps_and_gets_past_an_object(activemq, nam
 
     def is_released():
         """The broker hangs up first, and frees the client id a moment later."""
-        link = ConnectionHolder(target, "consume")
+        holder = ConnectionHolder(target, CONTEXT, "consume")
         with suppress(StompError):
-            link.connect()
-            link.release()
+            holder.connect()
+            holder.release()
             return True
 
     eventually(is_released)
@@ -143,11 +143,11 @@ def test_artemis_keeps_what_it_cannot_show(activemq, artemis, name):
     client = copy.copy(activemq)
     client.openwire_port = artemis.port
     client.jms_send(name, [UNTRUSTED, MAP, STREAM, *[EMPTY] * 20, text("a")])
-    with reading(source := make_queue(artemis.url, name).source()):
-        source.want(2)
+    with reading(source := make_queue(artemis.url, name).source(CONTEXT)):
+        source.set_prefetch(2)
         assert bodies(consume(source)) == [b"a"]
         assert len(source.held()) == 23
     for _ in range(12):  # Artemis gives up on a message after ten deliveries
         with reading(source):
-            eventually(lambda: source.take(10, 10**6) or source.held())
+            eventually(lambda: source.read(10, 10**6) or source.held())
     assert [each["kind"] for each in client.jms_receive(name, 23)] == ["object", "map", "stream", *["empty"] * 20]

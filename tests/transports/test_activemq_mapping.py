@@ -74,8 +74,8 @@ def test_a_copy_survives_the_mapping(message):
     headers = broker | mapping.to_headers(message, artemis=False)
     headers.pop("JMSXGroupID", None), headers.pop("JMSXGroupSeq", None)
     stream = frame(message.body or b"", mapping.to_lines(headers).decode()[:-1])
-    ((_, headers, body, _),) = read(stream, len(stream))
-    assert mapping.to_message(headers, body, artemis=False) == message
+    (found,) = read(stream, len(stream))
+    assert mapping.to_message(found.headers, found.body, artemis=False) == message
 
 
 pieces = st.lists(st.sampled_from([b"a", b"\0", b"\n", b"MESSAGE\n", b"x:y\n\n"]), max_size=6).map(b"".join)
@@ -93,12 +93,12 @@ def test_no_frame_swallows_another_whatever_length_it_claims(specs, step):
         stream += frame(body, *claim) + b"\n" * heartbeats
         bodies.append(body)
     frames = read(stream + f"RECEIPT\nreceipt-id:{MARK}-2\n\n\0\n".encode(), step)
-    assert [body for _, _, body, _ in frames] == [*bodies, b""]
+    assert [found.body for found in frames] == [*bodies, b""]
 
 
 def test_text_that_quotes_a_frame_stays_one_message():
     quoted = b"log:\0\nMESSAGE\nsubscription:other\n\nhello\0\n end"
-    assert [body for _, _, body, _ in read(frame(quoted) + frame(b"next"), 1000)] == [quoted, b"next"]
+    assert [found.body for found in read(frame(quoted) + frame(b"next"), 1000)] == [quoted, b"next"]
 
 
 def test_a_large_body_is_parsed_once():
@@ -108,7 +108,7 @@ def test_a_large_body_is_parsed_once():
     body = b"\0\n" * 2**21
     stream = frame(body, f"content-length:{len(body)}")
     frames = [found for at in range(0, len(stream), 2**14) for found in reader.feed(stream[at : at + 2**14])]
-    assert [found[2] for found in frames] == [body]
+    assert [found.body for found in frames] == [body]
     assert sum(looks) < 2 * len(body)
 
 

@@ -7,10 +7,10 @@ from tests.brokers import Artemis, NewerArtemis
 from tests.brokers.activemq import OlderActiveMQ
 from tests.brokers.artemis import OlderArtemis
 from tests.support import eventually, make_queue
+from tests.transports import test_activemq as core
+from tests.transports import test_activemq_faults as faults
+from tests.transports import test_activemq_jms as with_jms
 from tests.transports import test_artemis_routing as routing
-from tests.transports import test_stomp as core
-from tests.transports import test_stomp_faults as faults
-from tests.transports import test_stomp_jms as with_jms
 
 pytestmark = pytest.mark.versions
 

@@ -1,7 +1,6 @@
 """Artemis sends to addresses and reads from queues, and confirms a message that no queue takes."""
 
 import json
-import queue
 from contextlib import closing
 
 import pytest
@@ -10,9 +9,9 @@ from bridge.contracts import Delivery, Done
 from bridge.errors import BridgeError, Down
 from bridge.transports.activemq.connection import private_connection
 from bridge.transports.activemq.management import managing
-from bridge.transports.context import TransportContext
+from bridge.transports.kit.writer import Writer
 from tests.support import eventually, hand_over, make_queue, reading
-from tests.transports.test_stomp import drain, numbered, numbers, plain_url, post
+from tests.transports.test_activemq import CONTEXT, ORDERED, drain, numbered, numbers, plain_url, post
 
 
 class Admin:
@@ -47,7 +46,7 @@ def admin(artemis):
 
 def refusal(target):
     with pytest.raises(Down) as raised:
-        hand_over(target.destination(), numbered(1))
+        hand_over(target.destination(CONTEXT), numbered(1))
     return str(raised.value)
 
 
@@ -62,7 +61,7 @@ def test_each_way_to_name_a_queue_on_another_address_reaches_it(artemis, admin, 
     assert (admin.queues(name), admin.count(f"{name}.erp")) == ([f"{name}.erp"], 300)
     identities = set()
     for form in forms:
-        with reading(source := make_queue(artemis.url, form).source()) as take:
+        with reading(source := make_queue(artemis.url, form).source(CONTEXT)) as take:
             identities.add(take(1)[0].identity)
             # The broker counts a message twice while it moves from the queue to a consumer.
             eventually(lambda source=source: source.backlog() == 300)
@@ -150,14 +149,15 @@ def test_a_change_under_a_running_destination_loses_nothing(artemis, admin, name
     admin.create(name, own, routing)
     admin.create(name, f"{name}.other", routing, filter_string="never = 'true'")
     target = make_queue(artemis.url, "", topic=name) if change == "unsubscribe" else make_queue(artemis.url, own)
-    reports = queue.SimpleQueue()
+    reports = []
 
     def send():
-        destination.write([Delivery(message) for message in numbered(5)])
-        return reports.get(timeout=30)
+        writer.write([Delivery(message) for message in numbered(5)])
+        eventually(lambda: not writer.advance() and reports)
+        return reports.pop(0)
 
-    with closing(target.destination()) as destination:
-        destination.open(lambda deliveries, outcome: reports.put((len(deliveries), outcome)))
+    with closing(writer := Writer(target.destination(CONTEXT))):
+        writer.open(lambda deliveries, outcome: reports.append((len(deliveries), outcome)), lambda: None)
         assert send() == (5, Done.DELIVERED)
         if change == "disable":
             admin.ask(f"queue.{own}", "disable", [])
@@ -201,21 +201,21 @@ def test_check_warns_of_each_setting_that_discards(artemis, admin, name):
     admin.configure(name, addressFullMessagePolicy="DROP", deadLetterAddress="")
     admin.create(name, name, ring_size=5, last_value_key="key", durable=False)
     target = make_queue(artemis.url, name)
-    warnings = "\n".join(target.check_destination())
+    warnings = "\n".join(target.check_destination(CONTEXT))
     assert all(word in warnings for word in ("DROP", "ring queue", "last-value queue", "not durable"))
-    assert "no dead-letter address" in "\n".join(target.check_source(TransportContext("copy", None)))
+    assert "no dead-letter address" in "\n".join(target.check_source(CONTEXT))
     assert admin.count(name) == 0
 
 
 def test_check_tries_the_rights_of_the_login(artemis, name):
-    context, plain = TransportContext("copy", None, exclusive=True), plain_url(artemis)
+    plain = plain_url(artemis)
     unverified = {"verify_text": False, "verify_routing": False}
     for check, fault in (
-        (lambda: make_queue(plain, name).check_source(context), "manage permission"),
-        (make_queue(plain, name).check_destination, "manage permission"),
-        (lambda: make_queue(plain, f"closed.{name}", **unverified).check_source(context), "cannot read"),
-        (make_queue(plain, f"closed.{name}", **unverified).check_destination, "cannot send"),
+        (lambda: make_queue(plain, name).check_source(ORDERED), "manage permission"),
+        (lambda: make_queue(plain, name).check_destination(CONTEXT), "manage permission"),
+        (lambda: make_queue(plain, f"closed.{name}", **unverified).check_source(ORDERED), "cannot read"),
+        (lambda: make_queue(plain, f"closed.{name}", **unverified).check_destination(CONTEXT), "cannot send"),
     ):
         with pytest.raises(BridgeError, match=rf"^queues\.Q: .*{fault}"):
             check()
-    assert len(make_queue(plain, name, **unverified).check_source(context)) == 1
+    assert len(make_queue(plain, name, **unverified).check_source(ORDERED)) == 1

@@ -5,100 +5,91 @@ import json
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from bridge.transports.activemq import compression, mapping
-from bridge.transports.activemq.classic import Verdict
-from bridge.transports.activemq.connection import ConnectionHolder, StompConnection, StompRefusal, StompTimeout
-from bridge.transports.activemq.frames import Frame, StompError
-from bridge.transports.activemq.management import managing
+from bridge.transports.activemq.connection import ConnectionHolder, StompConnection
+from bridge.transports.activemq.frames import Frame, StompError, StompRefusal, StompTimeout
+from bridge.transports.activemq.management import Management, managing
+from bridge.transports.activemq.mapping import artemis_id
 from bridge.transports.activemq.routing import Route
-from bridge.transports.activemq.settings import ActiveMQQueue
+from bridge.transports.activemq.settings import ActiveMQSettings
+from bridge.transports.context import TransportContext
 
 UNSEEN = "Artemis cannot convert it for STOMP and never showed it; it may be a JMS StreamMessage or a compressed text"
 UNVERIFIED = (
     "Artemis does not tell whether a text from JMS is a garbled StreamMessage (that takes the manage permission and "
     "room on its disk; if none is ever sent, set verify_text = false)"
 )
-_CONSUMERS = "listConsumersAsJSON"  # an operation among the counters; it gives what all consumers have in hand
+_CONSUMERS = "listConsumersAsJSON"  # `QueueCounters.read` makes of it the number that all consumers have in hand.
 _DELIVERING = "listDeliveringMessagesAsJSON"
 _FIRST = "peekFirstMessageAsJSON"
 _OPERATIONS = (_CONSUMERS, _DELIVERING, _FIRST)
 _IN_HAND = ("messagesInTransit", "messagesAcknowledgedAwaitingCommit")
 _AFTER_REFUSAL = 3600.0
-_AFTER_SILENCE = 60.0
+_AFTER_TIMEOUT = 60.0
 _PING_EVERY = 0.5
 _TYPES = {2: "ObjectMessage", 5: "MapMessage", 6: "StreamMessage"}
+_CANNOT_SHOW = {code: f"a JMS {name}, which Artemis cannot show over STOMP" for code, name in _TYPES.items()}
 _AMQP_TYPES = {"3": 6, "7": 5, "8": 6}  # by JMS_AMQP_ORIGINAL_ENCODING: a sequence, a map, a list
 _UNLISTED = "its text may be a JMS StreamMessage, and the broker does not list it among those that it is delivering"
 
 
 def may_hide(frame: Frame) -> bool:
     """Artemis reads every body but bytes as text. An Object comes out empty; a Map empty, or with a NUL in front."""
-    _, headers, body, _ = frame
+    headers, body = frame.headers, frame.body
     if body:
         return mapping.is_artemis_text(headers) and (body[0] == 0 or compression.is_garbled_text(headers, body))
     from_stomp = "receipt" in headers or mapping.has_length(headers, body)
     return not from_stomp or mapping.is_from_jms(headers)
 
 
-def verdict(frame: Frame, settings: ActiveMQQueue) -> Verdict:
-    if frame[1].get(compression.MARK) == "true":
+def content_of(frame: Frame, settings: ActiveMQSettings) -> bytes | str:
+    """The body to deliver for a frame that `may_hide`, or why its message must be held."""
+    if frame.headers.get(compression.MARK) == "true":
         return "a compressed message, which this Artemis cannot show over STOMP"
-    if frame[2]:
+    if frame.body:
         return "a JMS MapMessage or StreamMessage, which Artemis cannot show over STOMP"
     if settings.empty_messages == "deliver":
         return b""
     return 'it shows no body, but may be a JMS Map, Object or Stream; if none is sent, set empty_messages = "deliver"'
 
 
-def number(headers: dict[str, str]) -> str:
-    """The broker's own for the message. The consumer's id comes before it."""
-    return headers["message-id"].rpartition(",")[2]
-
-
-def lock_address(route: Route) -> str:
-    return f"queue-bridge.lock.{route.queue}"
-
-
 class QueueCounters:
-    """A queue's counters, from the broker that the link `beside` is connected to."""
+    """Asks about a queue on a connection apart from the consumer's, since the broker hangs up when it refuses."""
 
-    def __init__(self, settings: ActiveMQQueue, beside: ConnectionHolder | None) -> None:
+    def __init__(self, settings: ActiveMQSettings, context: TransportContext, beside: ConnectionHolder | None) -> None:
         self.queue = ""
-        self._link = ConnectionHolder(settings, "look", beside)
-        self._ask_at = 0.0
+        self._holder = ConnectionHolder(settings, context, "inspect", beside)
+        self._ask_at = 0.0  # After a refusal or a timeout, `read` leaves the broker alone until then.
 
     def read(self, *names: str) -> list[int] | None:
         """None if the broker will not tell."""
-        if monotonic() < self._ask_at:
-            return None
         try:
-            return list(map(_count, names, self.ask(*names)))
+            return list(map(_count, names, self.ask(*names))) if monotonic() >= self._ask_at else None
         except (StompError, ValueError):
             return None
 
     def ask(self, *names: str) -> list[Any]:
         """Raises StompError, or ValueError if there is no such queue."""
-        with self.connected() as connection, managing(connection) as management:
-            resource = f"queue.{self.queue}"
-            return [management.ask(resource, name, [] if name in _OPERATIONS else None) for name in names]
+        with self.managing() as management:
+            return [management.ask(f"queue.{self.queue}", name, [] if name in _OPERATIONS else None) for name in names]
 
     @contextlib.contextmanager
-    def connected(self) -> Iterator[StompConnection]:
-        """A connection apart from the consumer's, because the broker hangs up when it refuses a question."""
+    def managing(self) -> Iterator[Management]:
         try:
-            yield self._link.connect()
+            with managing(self._holder.connect()) as management:
+                yield management
         except (StompRefusal, StompTimeout) as error:
-            self._ask_at = monotonic() + (_AFTER_REFUSAL if isinstance(error, StompRefusal) else _AFTER_SILENCE)
-            self._link.release()
+            self._ask_at = monotonic() + (_AFTER_REFUSAL if isinstance(error, StompRefusal) else _AFTER_TIMEOUT)
+            self._holder.release()
             raise
         self._ask_at = 0.0
 
     def first(self) -> str | None:
-        """The number of the first message that waits for a consumer, "" if none does, and None if that is unknown."""
+        """The id of the first message that waits for a consumer, "" if none does, and None if that is unknown."""
         waiting = self.read(_FIRST)
         return None if waiting is None else str(waiting[0] or "")
 
@@ -111,31 +102,24 @@ class QueueCounters:
         return min(counts[0], counts[2]) if counts and not counts[1] else 0
 
     def close(self) -> None:
-        self._link.release()
+        self._holder.release()
 
 
 def _count(name: str, answer: Any) -> int:
-    if name == _CONSUMERS:  # before these fields existed, every consumer counts as busy
+    if name == _CONSUMERS:  # If an older broker lacks these fields, every consumer counts as busy.
         return sum(consumer.get(key, 1) for consumer in json.loads(answer) for key in _IN_HAND)
     if name == _FIRST:
         return int((json.loads(answer) or {}).get("messageID", 0))
     return int(answer)
 
 
-class _Listed(msgspec.Struct):
+class _Delivering(msgspec.Struct):
     number: int = msgspec.field(name="messageID")
-    type: Any = None  # an AMQP message has none
+    type: Any = None  # An AMQP message has none.
 
 
-class _Consumer(msgspec.Struct):
-    elements: list[_Listed]
-
-
-class Hold(NamedTuple):
-    """Why a frame cannot be handed out. `number` is its own message's, or that of one which the broker skipped."""
-
-    number: str
-    reason: str
+class _ConsumerListing(msgspec.Struct):
+    elements: list[_Delivering]
 
 
 class TextVerifier:
@@ -145,38 +129,34 @@ class TextVerifier:
     shows the messages that it failed to convert and skipped.
     """
 
-    def __init__(self, settings: ActiveMQQueue, counters: QueueCounters) -> None:
+    def __init__(self, settings: ActiveMQSettings, counters: QueueCounters) -> None:
         self._counters = counters
         self._verify = settings.verify_text
         self._is_refused = False
-        self._types: dict[str, Any] = {}
+        self._reasons: dict[str, str | None] = {}  # For each listed message, why STOMP cannot show it.
         self._previous: dict[str, str] = {}  # For each listed message, the one that its consumer got before it.
         self._received: set[str] = set()
 
-    def among(self, frames: list[Frame], in_order: bool = False) -> dict[str, Hold]:
-        """By the broker's number for the frame. Raises StompError if the broker does not tell.
+    def unreadable(self, frames: list[Frame], in_order: bool = False) -> dict[str, tuple[str, str]]:
+        """By a frame's id, the id of the message to hold and the reason. Raises StompError if the broker does not tell.
 
-        With `in_order`, a frame that comes right behind a skipped message is held too.
+        With `in_order`, a frame that comes right behind a skipped message is listed too, with the id of that one.
         """
-        found, from_jms = {}, []
-        for _, headers, body, _ in frames:
-            if body and mapping.is_artemis_text(headers):
+        reasons, from_jms = {}, []
+        for frame in frames:
+            if frame.body and mapping.is_artemis_text(headers := frame.headers):
                 if mapping.is_from_jms(headers):
-                    from_jms.append(number(headers))
+                    from_jms.append(artemis_id(headers))
                 elif kind := _AMQP_TYPES.get(headers.get("JMS_AMQP_ORIGINAL_ENCODING", "")):
-                    found[number(headers)] = Hold(number(headers), _cannot_show(kind))
-        if not self._verify:
-            return found
-        self._list(from_jms)
-        for name in from_jms:
-            if name not in self._types:
-                found[name] = Hold(name, _UNLISTED)
-            elif self._types[name] in _TYPES:
-                found[name] = Hold(name, _cannot_show(self._types[name]))
-        return found | self._behind_skipped(frames) if in_order and not self._is_refused else found
+                    reasons[artemis_id(headers)] = _CANNOT_SHOW[kind]
+        if self._verify:
+            self._list(from_jms)
+            reasons |= {name: why for name in from_jms if (why := self._reasons.get(name, _UNLISTED))}
+        found = {name: (name, reason) for name, reason in reasons.items()}
+        return found | self._behind_skipped(frames) if in_order and self._verify and not self._is_refused else found
 
-    def _behind_skipped(self, frames: list[Frame]) -> dict[str, Hold]:
-        names = [number(frame[1]) for frame in frames]
+    def _behind_skipped(self, frames: list[Frame]) -> dict[str, tuple[str, str]]:
+        names = [artemis_id(frame.headers) for frame in frames]
         try:
             self._list(names)
         except StompRefusal:
@@ -189,56 +169,48 @@ class TextVerifier:
             while (previous := self._previous.get(first)) and previous not in self._received:
                 first = previous
             if first != name:
-                found[name] = Hold(first, UNSEEN)
+                found[name] = first, UNSEEN
         return found
 
     def _list(self, names: list[str]) -> None:
-        if all(name in self._types for name in names):
+        if all(name in self._reasons for name in names):
             return
         try:
             (answer,) = self._counters.ask(_DELIVERING)
-            lines = [consumer.elements for consumer in msgspec.json.decode(answer, type=list[_Consumer])]
+            lines = [consumer.elements for consumer in msgspec.json.decode(answer, type=list[_ConsumerListing])]
         except ValueError:
             raise StompError("the answer is not a list of messages") from None
-        self._types = {str(listed.number): listed.type for line in lines for listed in line}
+        self._reasons = {str(listed.number): _CANNOT_SHOW.get(listed.type) for line in lines for listed in line}
         self._previous = {str(later.number): str(first.number) for line in lines for first, later in pairwise(line)}
-        self._received &= self._types.keys()
-
-    def forget(self) -> None:
-        self._types, self._previous, self._received, self._is_refused = {}, {}, set(), False
-
-
-def _cannot_show(kind: int) -> str:
-    return f"a JMS {_TYPES[kind]}, which Artemis cannot show over STOMP"
+        self._received &= self._reasons.keys()
 
 
 class ConsumerLock:
     """Held by one bridge at a time, for as long as its connection lives.
 
-    Every contender reads a queue of its own kind and pings it in one message group. The broker gives a group to a
-    single consumer until that one leaves, so whoever gets a ping holds the lock.
+    All contenders read the lock's queue, and send pings to it in one message group. The broker gives a
+    group to a single consumer until that one leaves, so whoever gets a ping holds the lock.
     """
 
     def __init__(self, connection: StompConnection, route: Route, wake: Callable[[], None]) -> None:
-        self._connection, self._wake = connection, wake
-        self._address = lock_address(route)
-        self._pinged = monotonic()
-        self.name = connection.new_name()
-        self.is_ours = False
+        self._connection, self._route, self._wake = connection, route.of_lock(), wake
+        self._ping = self._route.send_headers() | {"JMSXGroupID": "lock"}
+        self._name, self._pinged, self.is_ours = connection.new_name(), monotonic(), False
 
     def contend(self) -> None:
-        self._connection.handlers[self.name] = self._hear
-        headers = {"id": self.name, "destination": self._address, "subscription-type": "ANYCAST", "ack": "auto"}
+        self._connection.handlers[self._name] = self._on_frames
         try:
-            self._connection.ask("SUBSCRIBE", headers)
-            self._connection.ask("SEND", self._ping())
+            self._connection.ask("SUBSCRIBE", {"id": self._name, "ack": "auto", **self._route.subscribe_headers()})
+            self._connection.ask("SEND", self._ping)
         except StompRefusal as error:
-            raise StompRefusal(f"an exclusive consumer on Artemis needs the queue {self._address}: {error}") from None
+            needs = f"an exclusive consumer on Artemis needs the queue {self._route.address}"
+            raise StompRefusal(f"{needs}: {error}") from None
 
-    def _ping(self) -> dict[str, str]:
-        return {"destination": self._address, "destination-type": "ANYCAST", "JMSXGroupID": "lock"}
+    def release(self) -> None:
+        del self._connection.handlers[self._name]
+        self._connection.unsubscribe(self._name)
 
-    def _hear(self, frames: list[Frame]) -> None:
+    def _on_frames(self, frames: list[Frame]) -> None:
         if self.is_ours:
             return
         self.is_ours = bool(frames)
@@ -246,4 +218,4 @@ class ConsumerLock:
             self._wake()
         elif monotonic() - self._pinged > _PING_EVERY:
             self._pinged = monotonic()
-            self._connection.send_frame("SEND", self._ping())
+            self._connection.send_frame("SEND", self._ping)

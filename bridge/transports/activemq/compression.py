@@ -21,7 +21,7 @@ def is_garbled_text(headers: dict[str, str], body: bytes) -> bool:
 
 
 def inflate(delivery: Delivery, stated_size: str | None) -> None:
-    """For a message that has the mark. One that cannot be inflated gets an error, and stays as it came."""
+    """Inflates a message that has the MARK. One that cannot be inflated gets an error, and stays as it came."""
     message, body = delivery.message, delivery.message.body or b""
     if not message.is_text:
         may_be_whole = stated_size == str(len(body))

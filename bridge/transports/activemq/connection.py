@@ -1,11 +1,11 @@
-"""A logged-in STOMP connection that several queues share, and each queue's hold on one."""
+"""A logged-in STOMP connection, which several queues can share."""
 
-import contextlib
 import itertools
 import os
 import queue
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager, suppress
 from time import monotonic
 from typing import Literal
 
@@ -15,42 +15,38 @@ from stomp.utils import calculate_heartbeats
 from bridge.common.secrets import Address, redact
 from bridge.common.settings import Tls
 from bridge.errors import ConfigError, Down
-from bridge.transports.activemq.frames import Frame, StompError, StompParser
-from bridge.transports.activemq.settings import ActiveMQQueue, Role
+from bridge.transports.activemq.frames import Frame, StompError, StompParser, StompRefusal, StompTimeout
+from bridge.transports.activemq.settings import NOT_ENCRYPTED, ActiveMQSettings
 from bridge.transports.activemq.versions import BrokerVersion
 from bridge.transports.activemq.wire import StompSocket
+from bridge.transports.context import TransportContext
 from bridge.transports.kit.connections import Shared
+from bridge.transports.queue import Role
 
 ANSWER_TIMEOUT = 10.0
 _PORTS = {"stomp": 61613, "stomp+ssl": 61614}
-_USERS = 50
-_WORN = 64 * 2**20
-_ARTEMIS_REFUSAL = "AMQ339011"  # It goes on to quote the message, and gives no cause.
+_MAX_HOLDERS = 50
+_MAX_ABANDONED = 64 * 2**20
+_ARTEMIS_REFUSAL = "AMQ339011"  # The text goes on to quote the message, and gives no cause.
+_LOGIN = ""  # The answer to CONNECT names no receipt, so its handler has this name.
+_FOR_NOBODY = "the broker sent a frame for nobody"
 
-Route = Callable[[list[Frame]], None]
-
-
-class StompRefusal(StompError):
-    """The broker answered with an ERROR frame."""
-
-
-class StompTimeout(StompError):
-    """The broker did not answer in time."""
+FrameHandler = Callable[[list[Frame]], None]
 
 
 def error_text(frame: Frame) -> str:
     """An ERROR frame in one line."""
-    text = frame[1].get("message") or frame[2].decode(errors="replace").strip().partition("\n")[0]
+    text = frame.headers.get("message") or frame.body.decode(errors="replace").strip().partition("\n")[0]
     if text.startswith(_ARTEMIS_REFUSAL):
         return "it is full, or the login has no permission to send; the broker's log says which"
     return " ".join(redact(text).split())[:300] or "no reason given"
 
 
 class Mailbox:
-    """Frames for a thread that waits for them."""
+    """Frames for a thread that waits for them. `put` is the handler."""
 
-    def __init__(self, connection: "StompConnection") -> None:
-        self._wire = connection.wire
+    def __init__(self, wire: StompSocket) -> None:
+        self._wire = wire
         self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
 
     def put(self, frames: list[Frame]) -> None:
@@ -59,9 +55,9 @@ class Mailbox:
         if self._wire.fault:
             self._frames.put(None)
 
-    def backlog(self) -> int:
-        """Empties the mailbox, and returns how many bytes were in it."""
-        return sum(frame[3] for _ in range(self._frames.qsize()) if (frame := self._frames.get()))
+    def clear(self) -> int:
+        """Returns how many bytes were in it."""
+        return sum(frame.size for _ in range(self._frames.qsize()) if (frame := self._frames.get()))
 
     def get(self, timeout: float = ANSWER_TIMEOUT) -> Frame:
         try:
@@ -69,66 +65,66 @@ class Mailbox:
         except queue.Empty:
             frame = None
         if frame is None:
-            raise (
-                StompError(self._wire.fault) if self._wire.fault else StompTimeout(f"no answer within {timeout:.3g} s")
-            )
-        if frame[0] == "ERROR":
+            fault = self._wire.fault
+            raise StompError(fault) if fault else StompTimeout(f"no answer within {timeout:.3g} s")
+        if frame.command == "ERROR":
             raise StompRefusal(error_text(frame))
         return frame
 
 
 class StompConnection(Protocol12):  # type: ignore[misc]
-    """Hands each frame to the route that its subscription or receipt id names.
+    """Gives each frame to the handler that its subscription names, or its receipt id up to the first dot.
 
-    Routes run on the connection's thread. They also get an empty list at every tick, and when the connection ends.
+    Handlers run on the connection's thread. They also get an empty list at every tick, and when the connection ends.
     """
 
     def __init__(self, wire: StompSocket) -> None:
         super().__init__(wire)
         self.wire = wire
-        self.handlers: dict[str, Route] = {}
-        self.server = BrokerVersion(is_artemis=False, version=None)
-        self.is_artemis = False
-        self.network: tuple[float, bool] | None = None  # When Classic was asked whether it is in one, and the answer.
-        self.links = 0  # users that it has ever had
-        self.turn = threading.Lock()  # for users who must have the connection to themselves for a moment
-        self.abandoned = 0  # bytes delivered to subscriptions that ended; Classic keeps them until we disconnect
-        self.spare_transactions: list[str] = []  # Artemis keeps a session for each id that it has ever seen
+        self.handlers: dict[str, FrameHandler] = {}
+        self.holders = 0  # how many it has ever had
+        self.lock = threading.Lock()  # for a holder that must keep the other holders out for a moment
+        self.in_network: tuple[float, bool] | None = None  # when Classic was last asked that, and its answer
+        self.abandoned = 0  # bytes delivered to subscriptions that have ended; Classic keeps them until we disconnect
+        self.spare_transaction_ids: list[str] = []
         self._mark = f"bridge-{os.urandom(8).hex()}"
         self._serials = itertools.count()
         self._parser = StompParser(self._mark)
-        self._greeting: Mailbox | None = Mailbox(self)
-        self._nudge: str | None = None
+        self._awaited_echo: str | None = None
         wire.listen(self._receive, self._tick)
 
     def log_in(self, address: Address, heartbeat: float, client_id: str | None, timeout: float) -> None:
-        # We promise half the pace that we keep, since Classic allows no slack.
-        pace = round(heartbeat * 2000), round(heartbeat * 1000)
-        greeting = self._greeting
-        assert greeting
-        headers = {"heart-beat": f"{pace[0]},{pace[1]}", "client-id": client_id}
+        self.handlers[_LOGIN] = (mailbox := Mailbox(self.wire)).put
+        # We promise heartbeats only half as often as we send them, since Classic allows no slack.
+        intervals = round(heartbeat * 2000), round(heartbeat * 1000)
+        headers = {"heart-beat": f"{intervals[0]},{intervals[1]}", "client-id": client_id}
         self.connect(address.user, address.password, headers=headers, with_connect_command=True)
-        answer = greeting.get(timeout)[1]
-        self._greeting = None
+        answer = mailbox.get(timeout).headers
+        del self.handlers[_LOGIN]
         if answer.get("version") != "1.2":
             raise StompError("the server does not speak STOMP 1.2")
-        self.server = BrokerVersion.from_greeting(answer)
-        self.is_artemis = self.server.is_artemis
-        if fault := self.server.fault(reads_topic=False):
+        self.broker = BrokerVersion.from_greeting(answer)
+        self.is_artemis = self.broker.is_artemis
+        if fault := self.broker.fault(reads_topic=False):
             raise StompError(fault)
-        ours, theirs = calculate_heartbeats(answer.get("heart-beat", "0,0").replace(" ", "").split(","), pace)
-        asked = int(answer.get("heart-beat", "0,0").partition(",")[2])
+        offered = answer.get("heart-beat", "0,0").replace(" ", "").split(",")
+        ours, theirs = calculate_heartbeats(offered, intervals)
         if ours:
-            self.wire.beat_every = min(heartbeat, asked / 2000)
+            self.wire.beat_every = min(heartbeat, int(offered[1]) / 2000)
         if theirs:
             self.wire.silence_limit = 3 * theirs / 1000
 
     def new_name(self) -> str:
         return f"{self._mark}-{next(self._serials)}"
 
-    @contextlib.contextmanager
+    def new_transaction_id(self) -> str:
+        """Uses the ids of ended transactions again, because Artemis keeps a session for each id that it has seen."""
+        with self.lock:
+            return self.spare_transaction_ids.pop() if self.spare_transaction_ids else self.new_name()
+
+    @contextmanager
     def mailbox(self) -> Iterator[tuple[str, Mailbox]]:
-        name, mailbox = self.new_name(), Mailbox(self)
+        name, mailbox = self.new_name(), Mailbox(self.wire)
         self.handlers[name] = mailbox.put
         try:
             yield name, mailbox
@@ -141,62 +137,67 @@ class StompConnection(Protocol12):  # type: ignore[misc]
             self.send_frame(command, {**headers, "receipt": name})
             mailbox.get(timeout)
 
-    def echo(self, receipt: str) -> None:
+    def round_trip(self) -> None:
+        """Returns once the broker has handled all that was sent before."""
+        with self.mailbox() as (name, mailbox):
+            self._echo(name)
+            mailbox.get()
+
+    def is_broken(self) -> bool:
+        """Also true if the broker keeps so much memory for the connection that it should be replaced."""
+        return bool(self.wire.fault) or self.abandoned > _MAX_ABANDONED
+
+    def close(self) -> None:
+        if _LOGIN not in self.handlers:
+            with suppress(StompError):
+                self.ask("DISCONNECT", {}, 1)
+        self.wire.close()
+
+    def _echo(self, receipt: str) -> None:
         """Makes the broker send a receipt, and do nothing else."""
         self.wire.send(f"BEGIN\ntransaction:echo\n\n\0ABORT\ntransaction:echo\nreceipt:{receipt}\n\n\0".encode())
 
-    def is_broken(self) -> bool:
-        """Also true of one that should get no new users."""
-        return bool(self.wire.fault) or self.abandoned > _WORN
-
-    def close(self) -> None:
-        if self._greeting is None:
-            with contextlib.suppress(StompError):
-                self.ask("DISCONNECT", {}, 1)
-        self.wire.end("the connection was closed")
-        self.wire.join()
-
     def _receive(self, data: bytes) -> None:
-        frames = self._parser.feed(data)
-        if greeting := self._greeting:
-            greeting.put(frames)
-            return
-        routed: dict[str, list[Frame]] = {}
-        for frame in frames:
-            if frame[0] == "MESSAGE":
-                name = frame[1].get("subscription", "")
+        by_name: dict[str, list[Frame]] = {}
+        for frame in self._parser.feed(data):
+            if frame.command == "MESSAGE":
+                name = frame.headers.get("subscription", "")
             else:
-                name = frame[1].get("receipt-id", "").partition(".")[0]
-            if name in routed:
-                routed[name].append(frame)
-            elif name.startswith(self._mark):
-                routed[name] = [frame]
-            else:  # nobody's frame: going on could acknowledge past it
-                self._deliver({name: some for name, some in routed.items() if some[0][0] != "MESSAGE"})
-                raise StompError(error_text(frame) if frame[0] == "ERROR" else "the broker sent a frame for nobody")
-        self._deliver(routed)
-        if self._nudge in routed:
-            self._nudge = None
-        if self._nudge is None and self._parser.is_unsure():
-            self._nudge = self.new_name()
-            self.echo(self._nudge)
+                name = frame.headers.get("receipt-id", "").partition(".")[0]
+            if name in by_name:
+                by_name[name].append(frame)
+            elif name.startswith(self._mark) or name in self.handlers:
+                by_name[name] = [frame]
+            else:  # If we went on, a cumulative ack could cover this frame.
+                self._dispatch({name: some for name, some in by_name.items() if some[0].command != "MESSAGE"})
+                raise StompError(error_text(frame) if frame.command == "ERROR" else _FOR_NOBODY)
+        self._dispatch(by_name)
+        if self._awaited_echo in by_name:
+            self._awaited_echo = None
+        if self._awaited_echo is None and self._parser.needs_next_frame():
+            self._awaited_echo = self.new_name()
+            self._echo(self._awaited_echo)
 
-    def _deliver(self, routed: dict[str, list[Frame]]) -> None:
-        for name, frames in routed.items():
-            if route := self.handlers.get(name):
-                route(frames)
+    def _dispatch(self, by_name: dict[str, list[Frame]]) -> None:
+        for name, frames in by_name.items():
+            if handler := self.handlers.get(name):
+                handler(frames)
 
     def _tick(self) -> None:
-        if greeting := self._greeting:
-            greeting.put([])
-        for route in list(self.handlers.values()):
-            route([])
+        for handler in list(self.handlers.values()):
+            handler([])
 
 
-def _connect(settings: ActiveMQQueue, address: Address, client_id: str | None) -> StompConnection:
-    """To the first host that lets us in."""
+def _address(settings: ActiveMQSettings, beside: StompConnection | None) -> Address:
+    """Of the url's hosts, a connection `beside` another may use only the one that the other is connected to."""
+    address = settings.url.address()
+    return address._replace(hosts=(beside.wire.current_host_and_port,)) if beside else address
+
+
+def _connect(settings: ActiveMQSettings, address: Address, client_id: str | None) -> StompConnection:
+    """Connects to the first host that lets us in."""
     if settings.tls and address.scheme != "stomp+ssl":
-        raise StompError("tls is set, but a stomp:// url is not encrypted; write stomp+ssl://")
+        raise StompError(NOT_ENCRYPTED)
     if not address.hosts or not f"{address.user}{address.password}".isprintable():
         raise StompError("the url needs a host, and a login without control characters")
     tls = (settings.tls or Tls.model_validate({})).context(settings.key) if address.scheme == "stomp+ssl" else None
@@ -212,87 +213,73 @@ def _connect(settings: ActiveMQQueue, address: Address, client_id: str | None) -
         except StompError as error:
             if connection:
                 connection.close()
-            causes.append(f"{host}:{port}: {_explain(error, client_id)}")
+            causes.append(f"{host}:{port}: {_explain(error, client_id) if isinstance(error, StompRefusal) else error}")
     raise StompError("; ".join(causes))
 
 
-def _explain(error: StompError, client_id: str | None) -> str:
-    if not isinstance(error, StompRefusal):
-        return str(error)
+def _explain(error: StompRefusal, client_id: str | None) -> str:
     if client_id and "already connected" in str(error):
         return f"another consumer has the durable subscription (client id {client_id}); waiting for it to leave"
     return f"login refused: {error}"
 
 
-_shared: Shared[StompConnection] = Shared(_USERS)
+def _connection_pool() -> Shared[StompConnection]:
+    return Shared(_MAX_HOLDERS)
 
 
 class ConnectionHolder:
-    """One user's hold on a connection. Users share one only with others of the same purpose."""
+    """One user's hold on a pooled connection, which it shares only with holders of the same purpose."""
 
     def __init__(
         self,
-        settings: ActiveMQQueue,
-        purpose: Literal["consume", "produce", "look"],
+        settings: ActiveMQSettings,
+        context: TransportContext,
+        purpose: Literal["consume", "produce", "inspect"],
         beside: "ConnectionHolder | None" = None,
     ) -> None:
-        """Of the url's hosts, a link `beside` another uses only the one that the other is connected to."""
         self._settings, self._purpose, self._beside = settings, purpose, beside
-        self._held: tuple[Hashable, StompConnection] | None = None
-        self.alone = False  # set after a refusal, since a broker may hang up on everyone with it
+        self._pool = context.shared.get(_connection_pool)
+        self._key: Hashable = None
+        self._connection: StompConnection | None = None
+        self.is_private = False  # Set it after a refusal, since a broker that hangs up does so on all holders.
 
     def connect(self) -> StompConnection:
         """The connection in use, or a new one in place of one that is broken."""
-        if self._held and not self._held[1].is_broken():
-            return self._held[1]
+        if self._connection and not self._connection.is_broken():
+            return self._connection
         self.release()
         settings = self._settings
-        address = settings.url.address()
-        if self._beside and self._beside._held:
-            address = _only_host_of(self._beside._held[1], address)
+        address = _address(settings, self._beside._connection if self._beside else None)
         client_id = settings.owner if self._purpose == "consume" and settings.topic is not None else None
-        key = address, settings.tls, settings.heartbeat, self._purpose, id(self) if self.alone or client_id else None
-        connection = _shared.acquire(key, lambda: _connect(settings, address, client_id))
-        self._held = key, connection
-        if connection.is_artemis and connection.links and self._purpose == "consume" and not self.alone:
-            self.release()  # the more consumers a dropped connection had, the likelier Artemis is to mislay a message
-            self.alone = True
+        sole_holder = id(self) if self.is_private or client_id else None
+        self._key = address, settings.tls, settings.heartbeat, self._purpose, sole_holder
+        self._connection = connection = self._pool.acquire(self._key, lambda: _connect(settings, address, client_id))
+        if connection.is_artemis and connection.holders and self._purpose == "consume" and not self.is_private:
+            self.release()  # The more consumers a dropped connection had, the likelier Artemis is to mislay a message.
+            self.is_private = True
             return self.connect()
-        connection.links += 1
+        connection.holders += 1
         return connection
 
-    def is_sole_user(self) -> bool:
-        return self._held is not None and self._held[1].links == 1
-
     def release(self) -> None:
-        held, self._held = self._held, None
-        if held:
-            _shared.release(*held)
+        connection, self._connection = self._connection, None
+        if connection:
+            self._pool.release(self._key, connection)
 
 
-def _only_host_of(connection: StompConnection, address: Address) -> Address:
-    return address._replace(hosts=(connection.wire.current_host_and_port,))
-
-
-@contextlib.contextmanager
-def private_connection(settings: ActiveMQQueue, beside: StompConnection | None = None) -> Iterator[StompConnection]:
+def private_connection(settings: ActiveMQSettings, beside: StompConnection | None = None) -> closing[StompConnection]:
     """For trying what the broker may refuse, since it then hangs up."""
-    address = settings.url.address()
-    with contextlib.closing(_connect(settings, _only_host_of(beside, address) if beside else address, None)) as private:
-        yield private
+    return closing(_connect(settings, _address(settings, beside), None))
 
 
-@contextlib.contextmanager
-def as_outage(settings: ActiveMQQueue) -> Iterator[None]:
+@contextmanager
+def as_outage(settings: ActiveMQSettings, role: Role | None = None) -> Iterator[None]:
+    """Turns errors into Down. Given a role, it checks the settings first, since a wildcard would reach other queues."""
     try:
+        if role and (faults := settings.faults(role)):
+            raise StompError(faults[0])
         yield
     except StompError as error:
         raise Down(f"{settings.key}: {error}") from None
     except ConfigError as error:
         raise Down(str(error)) from None
-
-
-def require_sound(settings: ActiveMQQueue, role: Role) -> None:
-    """For callers that skipped `check`: a name with a comma or a wildcard would reach other queues."""
-    if faults := settings.faults(role):
-        raise StompError(faults[0])

@@ -1,304 +1,302 @@
-"""Sends in transactions: one disk sync a batch, and nothing left behind by a batch that a full broker stalls."""
+"""Sends each batch as a transaction, which costs one disk sync and leaves nothing behind if a full broker stalls it."""
 
+import itertools
 import re
 import threading
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import ceil
 from time import monotonic
 
 from bridge.contracts import NOT_STARTED, Delivery, Destination, Done, Limits, Outcome, Report
 from bridge.errors import Down, Reject, Unavailable, Unconfirmed
 from bridge.transports.activemq import mapping, routing
-from bridge.transports.activemq.connection import (
-    ConnectionHolder,
-    StompConnection,
-    StompRefusal,
-    as_outage,
-    error_text,
-    require_sound,
-)
-from bridge.transports.activemq.frames import Frame, StompError, escape
-from bridge.transports.activemq.settings import ActiveMQQueue
+from bridge.transports.activemq.connection import ConnectionHolder, as_outage, error_text
+from bridge.transports.activemq.frames import Frame, StompError, StompRefusal, escape
+from bridge.transports.activemq.settings import ActiveMQSettings
+from bridge.transports.context import TransportContext
 
-_BATCH = 500
+_BATCH_COUNT = 500
 _BATCH_BYTES = 2**19
-_CRAMPED_FOR = 600.0
-_private = threading.Semaphore(8)  # destinations that get a connection of their own without having had trouble
+_CEILING_LASTS = 600.0  # seconds for which batches stay small after the broker has run out of space
 
-# The brokers give no error codes.
-_TOO_LARGE = re.compile(r"maximum (frame size|data length)")
-_NEVER = re.compile(r"too (big|large)", re.I)
-_NOT_NOW = re.compile(r"not authori[sz]ed|permission|is full|limit reached|usage manager|does not exist", re.I)
-_SPACE_CAME = "completed while waiting for space"
+# The brokers give no error codes, so their texts must tell the causes apart.
+_FRAME_TOO_LARGE = re.compile(r"maximum (frame size|data length)")
+_MESSAGE_TOO_LARGE = re.compile(r"too (big|large)", re.I)
+_FULL_OR_DENIED = re.compile(r"not authori[sz]ed|permission|is full|limit reached|usage manager|does not exist", re.I)
+_WAITED_FOR_SPACE = "completed while waiting for space"
+
+
+def _private_connections() -> threading.Semaphore:
+    """Counts the destinations that get a connection of their own for speed alone."""
+    return threading.Semaphore(8)
 
 
 @dataclass
-class _Batch:
-    name: str
-    transaction: str
-    deliveries: list[Delivery] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    end: int = 0  # of its frames in the connection's stream
-    accepted: int = 0  # SENDs known to have passed
-    brisk: bool = False  # only the last asks for a receipt
-    is_routed: bool = True  # on Artemis, only once the broker has shown a queue that takes it
-    committing: bool = False
+class _Transaction:
+    id: str
+    receipts: str  # how the receipt ids of its SENDs start; each ends with the message's index
+    sizes: dict[Delivery, int]  # its messages in order, with the bytes of their frames
+    frames: bytes
+    has_one_receipt: bool  # only the last SEND asks for a receipt
+    is_routed: bool  # false until Artemis has shown a queue that takes these messages
+    end: int = 0  # where its frames end in the connection's stream of bytes
+    accepted: int = 0  # how many SENDs are known to have passed
 
 
 class ActiveMQDestination(Destination):
-    """A batch is committed once its receipts are in, since a broker commits what is left after a refused SEND.
+    """A transaction is committed only once its receipts are in, since a broker commits what a refused SEND has left.
 
     Classic syncs its disk for every SEND that asks for a receipt, so while all goes well only the last of a batch
     asks. That is as safe: a failure of the others either comes ahead of that receipt or fails the commit. But a full
-    queue then blocks the whole connection, so this takes one that is not shared.
+    queue then blocks the whole connection, so it is done only on a connection that is not shared.
     """
 
-    def __init__(self, settings: ActiveMQQueue) -> None:
+    def __init__(self, settings: ActiveMQSettings, context: TransportContext) -> None:
         self._settings = settings
-        self.limits = Limits(stall_timeout=max(30.0, settings.send_timeout + 5))
-        self._link = ConnectionHolder(settings, "produce")
-        self._lock = threading.Lock()
-        self._connection: StompConnection | None = None
+        self._holder = ConnectionHolder(settings, context, "produce")
+        self._private_connections = context.shared.get(_private_connections)
+        self._opened = ExitStack()
+        self._had_trouble = self._is_halted = False
+        self._lock = threading.Lock()  # The broker's answers come on the connection's thread.
         self._route_check: routing.RouteCheck | None = None
-        self._waiting: deque[Delivery] = deque()
-        self._batches: deque[_Batch] = deque()
-        self._fault: str | None = None
-        self._room = self._ceiling = _BATCH_BYTES  # for one batch; less while the destination is short of space
-        self._cramped_until = self._moved = 0.0
-        self._written = 0
-        self._is_private = self._had_trouble = False
+        self._unsent: _Transaction | None = None  # A transaction passes through these three in turn.
+        self._sent: _Transaction | None = None
+        self._committing: _Transaction | None = None
+        self._serials = itertools.count()
+        self._fault: str | None = "not connected"
+        self._ceiling, self._ceiling_ends, self._mean_size = _BATCH_BYTES, 0.0, 1.0
+        self._progress_at, self._uploaded = 0.0, 0
+        self._set_limits(_BATCH_BYTES)
 
     def open(self, report: Report) -> None:
         settings = self._settings
-        with as_outage(settings):
-            require_sound(settings, "destination")
-            self._is_private = self._is_private or _private.acquire(blocking=False)
-            self._link.alone = self._is_private or self._had_trouble
-            connection = self._link.connect()
+        with as_outage(settings, "destination"):
+            if is_private := self._private_connections.acquire(blocking=False):
+                self._opened.callback(self._private_connections.release)
+            self._holder.is_private = is_private or self._had_trouble
+            self._connection = connection = self._holder.connect()
+            self._opened.callback(self._holder.release)
             if connection.is_artemis and settings.verify_routing:
                 try:
-                    self._route_check = routing.RouteCheck(connection, settings, self._hear_route)
+                    self._route_check = routing.RouteCheck(connection, settings, self._on_route_answer)
                 except StompRefusal:
                     self._had_trouble = True
                     raise
-        self._report, self._fault, self._connection = report, None, connection
+                self._opened.callback(self._route_check.close)
+        self._report, self._fault, self._is_halted, self._name = report, None, False, connection.new_name()
+        connection.handlers[self._name] = self._on_answer
+        self._opened.callback(connection.handlers.pop, self._name)
         if connection.is_artemis:
             route = self._route_check.route if self._route_check else routing.as_written(settings)
-            self._opening = f"SEND\ndestination:{escape(route.destination)}\ndestination-type:{route.routing_type}\n"
+            self._head = f"SEND\ndestination:{escape(route.destination)}\ndestination-type:{route.routing_type}\n"
         else:
-            self._opening = f"SEND\ndestination:{escape(settings.address())}\n"
+            self._head = f"SEND\ndestination:{escape(settings.address())}\n"
 
-    def write(self, deliveries: Sequence[Delivery]) -> None:
-        with self._lock:
-            self._waiting.extend(deliveries)
-            self._advance()
-
-    def recall(self) -> None:
-        with self._lock:
-            self._give_up_waiting(NOT_STARTED)
-
-    def check(self) -> None:
-        if fault := self._fault or (self._connection and self._connection.wire.fault):
-            raise Down(f"{self._settings.key}: {fault}")
+    def write(self, batch: Sequence[Delivery]) -> None:
+        if transaction := self._encode(batch):
+            with self._lock:
+                self._unsent, self._mean_size = transaction, len(transaction.frames) / len(transaction.sizes)
+                self._set_limits(self.limits.batch_bytes)
+                if self._fault:
+                    self._fail(self._fault)
+                elif self._is_halted:
+                    self._give_back()
+                self._advance()
 
     def close(self) -> None:
         with self._lock:
-            self._waiting.clear()
-            self._abort()
-            while self._batches:
-                self._forget(self._batches.pop())
-            if self._route_check:
-                self._route_check.close()
-            self._connection = self._route_check = None
-        self._link.release()
-        if self._is_private:
-            self._is_private = False
-            _private.release()
+            self._roll_back()
+            self._committing, self._route_check, self._fault = None, None, "not connected"
+        self._opened.close()
 
-    def _advance(self) -> None:
-        connection = self._connection
-        if connection and not connection.wire.fault and not self._fault:
-            first = self._batches[0] if self._batches else None
-            if first and not first.committing and first.accepted == len(first.sizes) and first.is_routed:
-                first.committing = True
-                connection.commit(first.transaction, receipt=first.name)
-            # Artemis hangs up on a SEND that it refuses, which would leave the commit before it in doubt.
-            overlap = self._room == _BATCH_BYTES and not connection.is_artemis
-            while self._waiting and (not self._batches or (overlap and self._batches[-1].committing)):
-                self._send(connection)
-        elif connection and connection.wire.fault and self._batches:
-            self._lose(connection.wire.fault)
-        else:
-            fault = self._fault or (connection and connection.wire.fault) or "not connected"
-            self._give_up_waiting(Down(f"{self._settings.key}: {fault}"))
+    def check(self) -> None:
+        if fault := self._fault or self._connection.wire.fault:
+            raise Down(f"{self._settings.key}: {fault}")
 
-    def _send(self, connection: StompConnection) -> None:
-        spare = connection.spare_transactions
-        with connection.turn:
-            batch = _Batch(connection.new_name(), spare.pop() if spare else connection.new_name())
-        java_text = connection.server.has_java_text
-        batch.brisk = self._room == _BATCH_BYTES and self._link.alone and not connection.is_artemis
-        opening = f"{self._opening}transaction:{batch.transaction}\n".encode()
-        asking = f"receipt:{batch.name}.%d\n".encode()
-        parts, total = [f"BEGIN\ntransaction:{batch.transaction}\n\n\0".encode()], 0
-        while self._waiting and len(batch.sizes) < _BATCH and total < self._room:
-            delivery = self._waiting.popleft()
-            body = delivery.message.body or b""
+    def recall(self) -> None:
+        with self._lock:
+            self._is_halted = False
+            self._answer(self._take_unsent(), NOT_STARTED)
+
+    def overdue(self) -> bool:
+        """The time counts from the last receipt, or from the last bytes of a slow upload."""
+        address, timeout = self._settings.address(), self._settings.send_timeout
+        with self._lock:
+            if (left := self._progress_at + timeout - monotonic()) > 0:
+                self.limits = self.limits._replace(confirm_timeout=left)
+                return True
+            self._had_trouble = True
+            self._lower_ceiling()
+            self._fail(f"{address} has confirmed nothing for {timeout:g} s; it or the broker may be full")
+            return False
+
+    def _set_limits(self, batch_bytes: int) -> None:
+        """`Delivery.size` can leave out the headers, so the size of recent frames limits the count as well."""
+        self.limits = Limits(
+            batch_count=min(_BATCH_COUNT, ceil(batch_bytes / self._mean_size)),
+            batch_bytes=batch_bytes,
+            batches=2 if batch_bytes == _BATCH_BYTES else 1,
+            confirm_timeout=self._settings.send_timeout,
+            stall_timeout=max(30.0, self._settings.send_timeout + 5),
+        )
+
+    def _encode(self, batch: Sequence[Delivery]) -> _Transaction | None:
+        """Rejects the messages that cannot be sent. None if that leaves nothing."""
+        connection, max_size = self._connection, self._settings.max_message_size
+        is_artemis, has_java_text = connection.is_artemis, connection.broker.has_java_text
+        has_one_receipt = self.limits.batch_bytes == _BATCH_BYTES and self._holder.is_private and not is_artemis
+        name, receipts = connection.new_transaction_id(), f"{self._name}.{next(self._serials)}."
+        head, receipt = f"{self._head}transaction:{name}\n".encode(), f"receipt:{receipts}%d\n".encode()
+        parts, sizes = [f"BEGIN\ntransaction:{name}\n\n\0".encode()], dict[Delivery, int]()
+        for delivery in batch:
             try:
-                lines = mapping.to_lines(mapping.to_headers(delivery.message, connection.is_artemis, java_text))
-                size = len(opening) + len(lines) + len(body)
-                if size > self._settings.max_message_size:
-                    raise Reject(f"it has {size:,} bytes; max_message_size is {self._settings.max_message_size:,}")
-            except Exception as error:  # whatever it is, this delivery is owed a report
+                body = (message := delivery.message).body or b""
+                lines = mapping.to_lines(mapping.to_headers(message, is_artemis, has_java_text))
+                if (size := len(head) + len(lines) + len(body)) > max_size:
+                    raise Reject(f"it has {size:,} bytes; max_message_size is {max_size:,}")
+            except Exception as error:  # Whatever went wrong, this delivery is owed a report.
                 self._reject(delivery, str(error))
                 continue
-            parts += (opening, b"" if batch.brisk else asking % len(batch.sizes), lines, b"\n", body, b"\0")
-            batch.deliveries.append(delivery)
-            batch.sizes.append(size)
-            total += size
-        if not batch.sizes:
-            spare.append(batch.transaction)
-            return
-        parts[-5] = asking % (len(batch.sizes) - 1)
-        if not self._batches:
-            self._moved = monotonic()
-        self._batches.append(batch)
-        connection.handlers[batch.name] = lambda frames: self._hear(batch, frames)
-        connection.wire.send(b"".join(parts))
-        batch.end = connection.wire.queued
-        if self._route_check:
-            batch.is_routed = False
-            self._route_check.ask()
-        if connection.wire.fault:  # its last tick may have come before the route was there
-            self._lose(connection.wire.fault)
+            parts += (head, b"" if has_one_receipt else receipt % len(sizes), lines, b"\n", body, b"\0")
+            sizes[delivery] = size
+        if not sizes:
+            connection.spare_transaction_ids.append(name)
+            return None
+        parts[-5] = receipt % (len(sizes) - 1)
+        return _Transaction(name, receipts, sizes, b"".join(parts), has_one_receipt, not self._route_check)
 
-    def _hear(self, batch: _Batch, frames: list[Frame]) -> None:
+    def _advance(self) -> None:
+        """A transaction is sent only behind the COMMIT of the one before, since a full queue blocks all that follows.
+
+        On Artemis it also waits for that commit's receipt. The broker hangs up on a SEND that it refuses, which would
+        leave the commit in doubt.
+        """
+        connection, sent = self._connection, self._sent
+        if connection.wire.fault:
+            return self._on_connection_lost(connection.wire.fault)
+        if sent and sent.accepted == len(sent.sizes) and sent.is_routed and not self._committing:
+            self._committing, self._sent = sent, None
+            connection.commit(sent.id, receipt=self._name)
+        if (unsent := self._unsent) and not self._sent and not (self._committing and connection.is_artemis):
+            if not self._committing:
+                self._progress_at = monotonic()
+            connection.wire.send(unsent.frames)
+            self._sent, self._unsent, unsent.frames, unsent.end = unsent, None, b"", connection.wire.queued
+            if self._route_check:
+                self._route_check.ask()
+
+    def _on_answer(self, frames: list[Frame]) -> None:
         with self._lock:
-            if not self._connection or not any(batch is each for each in self._batches):
+            if not (oldest := self._committing or self._sent):
                 return
-            written = self._connection.wire.written
-            if frames or self._written < min(written, self._batches[0].end):  # a slow upload is progress too
-                self._moved = monotonic()
-            self._written = written
+            uploaded = self._connection.wire.written
+            if frames or self._uploaded < min(uploaded, oldest.end):
+                self._progress_at = monotonic()
+            self._uploaded = uploaded
             for frame in frames:
-                if frame[0] == "ERROR":
-                    self._refused(batch, frame)
-                    break
-                if batch.committing:
-                    self._committed()
-                    break
-                batch.accepted = len(batch.sizes) if batch.brisk else batch.accepted + 1
-            if self._batches and monotonic() - self._moved > self._settings.send_timeout:
-                self._stalled()
+                receipt, sent = frame.headers["receipt-id"], self._sent
+                if receipt == self._name and self._committing:
+                    self._on_commit_answer(self._committing, frame)
+                elif not (sent and receipt.startswith(sent.receipts)):
+                    continue  # Its transaction has been rolled back.
+                elif frame.command == "ERROR":
+                    self._on_refusal(sent, int(receipt.removeprefix(sent.receipts)), error_text(frame))
+                else:
+                    sent.accepted += len(sent.sizes) if sent.has_one_receipt else 1
             self._advance()
 
-    def _hear_route(self, frames: list[Frame]) -> None:
-        """On Artemis one batch is under way at a time, and the latest question is about that one."""
+    def _on_route_answer(self, frames: list[Frame]) -> None:
         with self._lock:
             for frame in frames:
-                if not self._route_check or not self._batches or self._batches[0].is_routed:
+                if not self._route_check or not self._sent or self._sent.is_routed:
                     return
                 try:
-                    passed = self._route_check.passed(frame)
+                    if passed := self._route_check.passed(frame):
+                        self._sent.is_routed = True
+                    elif passed is not None:
+                        self._give_back()
                 except StompError as error:
                     self._fail(str(error))
-                    return
-                if passed:
-                    self._batches[0].is_routed = True
-                elif passed is not None:
-                    self._waiting.extendleft(reversed(self._abort()))
                 self._advance()
 
-    def _committed(self) -> None:
-        batch = self._batches.popleft()
-        self._forget(batch, reusable=True)
-        if monotonic() > self._cramped_until:
-            self._ceiling = _BATCH_BYTES
-        self._room = min(2 * max(self._room, batch.sizes[0]), self._ceiling)
-        self._report(batch.deliveries, Done.DELIVERED)
+    def _on_commit_answer(self, transaction: _Transaction, frame: Frame) -> None:
+        if frame.command == "ERROR":
+            self._set_limits(1)  # With a receipt for each SEND, the next try finds the cause.
+            return self._fail(f"the commit failed: {error_text(frame)}")
+        self._committing = None
+        self._connection.spare_transaction_ids.append(transaction.id)
+        ceiling = self._ceiling if monotonic() < self._ceiling_ends else _BATCH_BYTES
+        self._set_limits(min(2 * max(self.limits.batch_bytes, next(iter(transaction.sizes.values()))), ceiling))
+        self._answer(transaction.sizes, Done.DELIVERED)
 
-    def _refused(self, batch: _Batch, frame: Frame) -> None:
-        assert self._connection
-        reason = error_text(frame)
-        if batch.committing:
-            self._room = 1  # with a receipt for each SEND, the next try finds the cause
-            self._fail(f"the commit failed: {reason}")
-            return
-        culprit = batch.deliveries[int(frame[1]["receipt-id"].partition(".")[2])]
-        if _SPACE_CAME in reason:  # Classic cannot resume a transaction that it has held up
-            self._make_room()
-            self._waiting.extendleft(reversed(self._abort()))
-            return
+    def _on_refusal(self, transaction: _Transaction, index: int, reason: str) -> None:
+        if _WAITED_FOR_SPACE in reason:  # Classic cannot resume a transaction that it has held up.
+            self._lower_ceiling()
+            return self._give_back()
         self._had_trouble = True
-        if _NOT_NOW.search(reason):
-            self._make_room()
-            self._fail(f"{self._settings.address(self._connection.is_artemis)} refuses messages: {reason}")
-            return
-        self._waiting.extendleft(delivery for delivery in reversed(self._abort()) if delivery is not culprit)
-        if _NEVER.search(reason):
-            self._reject(culprit, reason)
+        if _FULL_OR_DENIED.search(reason):
+            self._lower_ceiling()
+            return self._fail(f"{self._settings.address(self._connection.is_artemis)} refuses messages: {reason}")
+        del transaction.sizes[refused := list(transaction.sizes)[index]]
+        if _MESSAGE_TOO_LARGE.search(reason):
+            self._reject(refused, reason)
         else:
-            self._report([culprit], Unavailable(f"{self._settings.key}: the broker refused a message: {reason}"))
-            self._give_up_waiting(NOT_STARTED)
+            self._report([refused], Unavailable(f"{self._settings.key}: the broker refused a message: {reason}"))
+        self._give_back()
 
-    def _stalled(self) -> None:
-        self._make_room()
-        self._had_trouble = True
-        waited = self._settings.send_timeout
-        self._fail(f"{self._settings.address()} has confirmed nothing for {waited:g} s; it or the broker may be full")
+    def _on_connection_lost(self, reason: str) -> None:
+        if sizes := {d: size for each in (self._committing, self._sent) if each for d, size in each.sizes.items()}:
+            self._committing = self._sent = None
+            self._set_limits(1)  # A broker that hangs up on unread frames may lose its own ERROR frame.
+            if _FRAME_TOO_LARGE.search(reason):
+                # Classic does not say which frame. If the connection was shared, the next one, being private, tells.
+                self._had_trouble = True
+                if self._connection.holders == 1:
+                    largest = max(sizes, key=sizes.__getitem__)
+                    self._reject(largest, f"{sizes.pop(largest):,} bytes: {reason}")
+        self._answer(sizes, Unconfirmed(f"{self._settings.key}: {reason}"))
+        self._fail(self._fault or reason)
 
-    def _make_room(self) -> None:
-        """Start again from one message. Uncommitted ones take up space too, so stay well below what fitted."""
-        if fitted := sum(sum(batch.sizes[: None if batch.brisk else batch.accepted]) for batch in self._batches):
-            self._ceiling, self._cramped_until = min(fitted // 2 + 1, _BATCH_BYTES - 1), monotonic() + _CRAMPED_FOR
-        self._room = 1
+    def _lower_ceiling(self) -> None:
+        """The broker is short of space, so the batches start again from one message, and double at each commit.
+
+        Uncommitted messages take up space too, so for a while the batches stay well below what has just fitted.
+        """
+        sent = filter(None, (self._committing, self._sent))
+        if fitted := sum(sum([*t.sizes.values()][: None if t.has_one_receipt else t.accepted]) for t in sent):
+            self._ceiling, self._ceiling_ends = min(fitted // 2 + 1, _BATCH_BYTES - 1), monotonic() + _CEILING_LASTS
+        self._set_limits(1)
+
+    def _give_back(self) -> None:
+        """Nothing starts until `recall`, or a batch that is being written just now would overtake these."""
+        self._is_halted = True
+        self._answer(self._roll_back(), NOT_STARTED)
 
     def _fail(self, reason: str) -> None:
-        """Only a batch that was being committed can have arrived."""
-        self._fault = reason
-        self._waiting.extendleft(reversed(self._abort()))
-        if self._batches:
-            self._forget(batch := self._batches.pop())
-            self._report(batch.deliveries, Unconfirmed(f"{self._settings.key}: {reason}"))
-        self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))
+        """Only a transaction that was being committed can have arrived."""
+        self._fault, committing, self._committing = reason, self._committing, None
+        self._answer(committing.sizes if committing else (), Unconfirmed(f"{self._settings.key}: {reason}"))
+        self._answer(self._roll_back(), Down(f"{self._settings.key}: {reason}"))
 
-    def _lose(self, reason: str) -> None:
-        self._room = 1  # a broker that hangs up on unread frames may lose its own ERROR frame
-        sent: list[tuple[int, Delivery]] = []
-        while self._batches:
-            self._forget(batch := self._batches.popleft())
-            sent += zip(batch.sizes, batch.deliveries, strict=True)
-        if _TOO_LARGE.search(reason):
-            # Classic does not say which. If others share the connection, the next try, alone, will tell.
-            if self._link.is_sole_user():
-                sent.remove(largest := max(sent, key=lambda each: each[0]))
-                self._reject(largest[1], f"{largest[0]:,} bytes: {reason}")
-            self._had_trouble = True
+    def _roll_back(self) -> list[Delivery]:
+        """Ends the transactions that are not being committed, and returns their messages in order."""
+        sent, self._sent = self._sent, None
         if sent:
-            self._report([delivery for _, delivery in sent], Unconfirmed(f"{self._settings.key}: {reason}"))
-        self._give_up_waiting(Down(f"{self._settings.key}: {reason}"))
+            self._connection.abort(sent.id)
+            self._connection.spare_transaction_ids.append(sent.id)
+        return [*(sent.sizes if sent else ()), *self._take_unsent()]
 
-    def _abort(self) -> list[Delivery]:
-        """Rolls back the batches that are not being committed, and returns their deliveries in order."""
-        deliveries: list[Delivery] = []
-        while self._connection and self._batches and not self._batches[-1].committing:
-            batch = self._batches.pop()
-            self._connection.abort(batch.transaction)
-            self._forget(batch, reusable=True)
-            deliveries[:0] = batch.deliveries
-        return deliveries
-
-    def _forget(self, batch: _Batch, reusable: bool = False) -> None:
-        assert self._connection
-        del self._connection.handlers[batch.name]
-        if reusable:
-            self._connection.spare_transactions.append(batch.transaction)
+    def _take_unsent(self) -> list[Delivery]:
+        unsent, self._unsent = self._unsent, None
+        if unsent:
+            self._connection.spare_transaction_ids.append(unsent.id)
+        return list(unsent.sizes) if unsent else []
 
     def _reject(self, delivery: Delivery, reason: str) -> None:
         self._report([delivery], Reject(f"{self._settings.key}: the broker cannot take this message: {reason}"))
 
-    def _give_up_waiting(self, outcome: Outcome) -> None:
-        if self._waiting:
-            self._report(list(self._waiting), outcome)
-            self._waiting.clear()
+    def _answer(self, deliveries: Iterable[Delivery], outcome: Outcome) -> None:
+        if deliveries:
+            self._report(list(deliveries), outcome)

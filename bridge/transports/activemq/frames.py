@@ -8,8 +8,9 @@ mark. No body can contain it, so no frame is ever taken for part of another, whi
 import re
 import sys
 
-Frame = tuple[str, dict[str, str], bytes, int]  # command, headers, body, bytes on the wire
-REPEAT = "\0"  # before the name of a header that came a second time
+import msgspec
+
+REPEAT = "\0"  # stands before the name of a header that came a second time
 
 _COMMANDS = (b"MESSAGE\n", b"RECEIPT\n", b"ERROR\n", b"CONNECTED\n")
 _BOUNDARY = re.compile(rb"\0\n*(?:MESSAGE|RECEIPT|ERROR)\n")
@@ -18,11 +19,26 @@ _IDLE = re.compile(rb"\0\n+\Z")
 _ESCAPE = re.compile(r"\\[nrc\\]")
 _ESCAPED = {r"\n": "\n", r"\r": "\r", r"\c": ":", "\\\\": "\\"}
 _NEVER = sys.maxsize
-_TAIL = 64  # longer than a mark
+_TAIL = 64  # longer than a mark, so that one which two reads have split is found
+
+
+class Frame(msgspec.Struct, gc=False):
+    command: str
+    headers: dict[str, str]
+    body: bytes
+    size: int  # bytes on the wire
 
 
 class StompError(Exception):
     """The connection cannot be used. The text is the cause, without a config key."""
+
+
+class StompRefusal(StompError):
+    """The broker answered with an ERROR frame."""
+
+
+class StompTimeout(StompError):
+    """The broker did not answer in time."""
 
 
 def escape(value: str) -> str:
@@ -35,7 +51,7 @@ def _unescape(text: str) -> str:
 
 def _parse_headers(text: str) -> dict[str, str]:
     flat = text.replace(":", "\n").replace(r"\c", ":")
-    if "\\" not in flat:
+    if "\\" not in flat:  # One split does it, unless a name repeats or a line has other than one colon.
         parts = flat.split("\n")
         pairs = iter(parts)
         headers = dict(zip(pairs, pairs))  # noqa: B905
@@ -51,12 +67,12 @@ def _parse_headers(text: str) -> dict[str, str]:
 class StompParser:
     def __init__(self, mark: str) -> None:
         self._mark = mark.encode()
-        self._chunks: list[bytes] = []  # of an unfinished frame
+        self._chunks: list[bytes] = []  # the parts of an unfinished frame
         self._tail = b""
-        self._missing = 0  # bytes to come before another look is worth while, unless a mark comes
-        self._until_nul = False
+        self._missing = 0  # bytes that must come before parsing again is worthwhile, unless a mark comes
+        self._until_nul = False  # A NUL makes it worthwhile too.
 
-    def is_unsure(self) -> bool:
+    def needs_next_frame(self) -> bool:
         """The last frame may be whole, but only another frame after it can tell."""
         return self._tail.rstrip(b"\n").endswith(b"\0")
 
@@ -81,7 +97,7 @@ class StompParser:
         return frames
 
     def _split(self, data: bytes, frames: list[Frame]) -> int:
-        """Returns where the unfinished frame starts."""
+        """Adds the whole frames to `frames`, and returns where the unfinished one starts."""
         find, size, mark, start = data.find, len(data), self._mark, 0
         self._missing, self._until_nul = 0, False
         while True:
@@ -113,12 +129,12 @@ class StompParser:
                     return start
                 else:
                     sure = bool(_IDLE.match(data, end) or _BEFORE_ERROR.match(data, end))
-            if not sure:
+            if not sure:  # The frame ends at the last boundary before the next frame's mark.
                 if following < 0:
                     self._missing = _NEVER
                     return start
                 end = max((found.start() for found in _BOUNDARY.finditer(data, body, following)), default=-1)
                 if end < 0:
                     raise StompError("the broker sent a frame that has no end")
-            frames.append((command, headers, data[body:end], end - start))
+            frames.append(Frame(command, headers, data[body:end], end - start))
             start = end + 1

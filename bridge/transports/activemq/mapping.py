@@ -2,16 +2,19 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
 from time import time
 from typing import Any
 
-from bridge.common import values
 from bridge.errors import Reject
 from bridge.message import Message, Origin, from_millis, to_millis
-from bridge.transports.activemq.frames import REPEAT, escape
+from bridge.transports.activemq.frames import REPEAT, Frame, escape
+from bridge.transports.activemq.settings import ActiveMQSettings
+from bridge.transports.activemq.versions import BrokerVersion
 from bridge.transports.kit import envelope
+from bridge.transports.kit.headers import NO_FORM, HeaderRules
 
 _TEXT_FIELDS = {
     "correlation_id": "correlation-id",
@@ -39,16 +42,14 @@ _BEYOND_JAVA_CHAR = re.compile(rb"[\xf0-\xf4]")  # In UTF-8, the first byte of a
 _JAVA_ARRAY = re.compile(r"\[B@[0-9a-f]{1,8}")  # What Artemis shows in place of a property's bytes.
 _AMQP_FIELDS = {"JMS_AMQP_ContentType": "content_type", "JMS_AMQP_ContentEncoding": "content_encoding"}
 _PRIORITIES = {str(priority): priority for priority in range(10)}
-_MILLIS = range(10**11, 253402300800000)  # from 1973: a smaller number is some producer's own property
-_MAX_HEADERS = 990  # Classic hangs up beyond 1000
-_MAX_NATIVE = 800
-_ARTEMIS_LARGE = 100 * 2**10  # its default minLargeMessageSize
-_ARTEMIS_RECORD = 490 * 2**10  # its default journal buffer
+_MILLIS = range(10**11, 253402300800000)  # A number from before 1973 is some producer's own property.
+_MAX_HEADERS = 990  # Classic hangs up beyond 1,000.
+_ARTEMIS_LARGE = 100 * 2**10  # Artemis's default minLargeMessageSize
+_ARTEMIS_RECORD = 490 * 2**10  # Artemis's default journal buffer
 
 
-@lru_cache(4096)
 def _is_native_name(name: str) -> bool:
-    if name in _TAKEN or name.startswith(_TAKEN_PREFIXES) or envelope.is_reserved(name):
+    if name in _TAKEN or name.startswith(_TAKEN_PREFIXES):
         return False
     return 0 < len(name) <= 255 and name.isprintable() and name == escape(name) and not _MANGLED.search(name)
 
@@ -56,6 +57,11 @@ def _is_native_name(name: str) -> bool:
 def is_native(text: str) -> bool:
     """Does it come back unchanged, and fit Classic's header line of 10 KiB however it is encoded?"""
     return len(text) <= 3000 and ("\0" not in text if text.isascii() else not _MANGLED.search(text))
+
+
+_RULES: HeaderRules[str] = HeaderRules(
+    _is_native_name, lambda value: value if isinstance(value, str) and is_native(value) else NO_FORM, max_count=800
+)
 
 
 def _is_sendable_text(body: bytes, java_text: bool) -> bool:
@@ -68,26 +74,19 @@ def _is_sendable_text(body: bytes, java_text: bool) -> bool:
 
 
 def to_headers(message: Message, artemis: bool, java_text: bool = False) -> dict[str, str]:
-    """Not escaped yet. Raises Reject for a message that the broker would not keep. See `BrokerVersion.has_java_text`."""
+    """The headers, not escaped yet. Raises Reject for a message that the broker would not keep."""
     headers = {"persistent": "true"}
     fields = _put_fields(message, headers, artemis)
     body = message.body
     if body is None or not (message.is_text and _is_sendable_text(body, java_text)):
-        headers["content-length"] = str(len(body or b""))  # this is what makes it a BytesMessage
+        headers["content-length"] = str(len(body or b""))  # This makes it a BytesMessage.
         if message.is_text:
             fields.append("is_text")
         if body is None:
             fields.append("body")
-    kinds, hidden = {}, {}
-    for name, value in message.parameters.items():
-        text, kind = values.to_text(value)
-        if _is_native_name(name) and is_native(text) and len(headers) < _MAX_NATIVE:
-            headers[name] = text
-            if kind != "str":
-                kinds[name] = kind
-        else:
-            hidden[name] = value
-    headers.update(envelope.seal(message, fields, kinds, hidden))
+    parameters, kinds, hidden = _RULES.place(message.parameters)
+    headers |= parameters
+    headers |= envelope.seal(message, fields, kinds, hidden)
     if artemis:
         _check_artemis_limits(headers, len(body or b""))
     elif len(headers) > _MAX_HEADERS:
@@ -106,8 +105,8 @@ def _check_artemis_limits(headers: dict[str, str], body_size: int) -> None:
 
 def _put_fields(message: Message, headers: dict[str, str], artemis: bool) -> list[str]:
     """Returns the names of the fields that the headers will not bring back."""
-    copy = message.origin is not None
-    fields = ["id"] if copy or message.id is not None else []
+    is_copy = message.origin is not None
+    fields = ["id"] if is_copy or message.id is not None else []
     for field, header in _TEXT_FIELDS.items():
         if (text := getattr(message, field)) is not None:
             if is_native(text):
@@ -121,15 +120,15 @@ def _put_fields(message: Message, headers: dict[str, str], artemis: bool) -> lis
             fields.append("reply_to")
     if message.priority is not None:
         headers["priority"] = str(min(max(message.priority, 0), 9))
-    if copy if message.priority is None else not 0 <= message.priority <= 9:
+    if is_copy if message.priority is None else not 0 <= message.priority <= 9:
         fields.append("priority")
     if message.timestamp is None:
-        if copy:
+        if is_copy:
             fields.append("timestamp")
-    elif artemis or not _put_time(headers, "timestamp", message.timestamp):  # Artemis sets its own
+    elif artemis or not _put_time(headers, "timestamp", message.timestamp):  # Artemis sets its own.
         fields.append("timestamp")
     if message.expires_at is not None:
-        if to_millis(message.expires_at) <= time() * 1000:  # the broker would confirm it and then throw it away
+        if to_millis(message.expires_at) <= time() * 1000:  # The broker would confirm it and then throw it away.
             raise Reject(f"it expired at {message.expires_at.isoformat()}")
         if not _put_time(headers, "expires", message.expires_at):
             fields.append("expires_at")
@@ -147,7 +146,7 @@ def _put_fields(message: Message, headers: dict[str, str], artemis: bool) -> lis
 
 
 def _reply_to(text: str, origin: Origin | None, artemis: bool) -> str | None:
-    """The header from which this broker's JMS consumers get the right JMSReplyTo. The two brokers spell it apart."""
+    """The header from which this broker's JMS consumers get the right JMSReplyTo. Each broker has its own spelling."""
     if not is_native(text):
         return None
     if found := _ARTEMIS_DESTINATION.fullmatch(text):
@@ -160,7 +159,7 @@ def _reply_to(text: str, origin: Origin | None, artemis: bool) -> str | None:
 
 
 def _put_time(headers: dict[str, str], name: str, moment: datetime) -> bool:
-    """Does the header have it exactly?"""
+    """Returns whether the header has the time exactly."""
     millis = to_millis(moment)
     if millis not in _MILLIS:
         return False
@@ -191,7 +190,7 @@ def is_artemis_text(headers: dict[str, str]) -> bool:
 
 
 def is_from_jms(headers: dict[str, str]) -> bool:
-    """On Artemis."""
+    """Only Artemis shows this."""
     return any(name.startswith(_JMS_BOOKKEEPING) for name in headers)
 
 
@@ -202,6 +201,36 @@ def _from_java_text(body: bytes) -> bytes:
             text = body.replace(b"\xc0\x80", b"\0").decode(errors="surrogatepass")
             return text.encode("utf-16-be", "surrogatepass").decode("utf-16-be").encode()
     return body
+
+
+def artemis_id(headers: dict[str, str]) -> str:
+    """The broker's number for the message, without the consumer's id that comes before it."""
+    return headers["message-id"].rpartition(",")[2]
+
+
+def may_have_hops_or_expiry(headers: dict[str, str]) -> bool:
+    return envelope.META in headers or headers.get("expires", "0") != "0"
+
+
+def decoder(settings: ActiveMQSettings, broker: BrokerVersion) -> Callable[[Frame], Message]:
+    """The function gives each message an origin, leaves the frame as it is, and never fails."""
+    artemis, java_text, label = broker.is_artemis, broker.has_java_text, settings.label
+    address = settings.address(artemis and settings.topic is None)
+
+    def decode(frame: Frame) -> Message:
+        headers = frame.headers
+        message = to_message(headers.copy(), frame.body, artemis, java_text)
+        if message.origin is None:
+            message.origin = Origin(label, artemis_id(headers) if artemis else headers.get("message-id", ""), address)
+        return message
+
+    return decode
+
+
+def set_json_body(message: Message, body: bytes) -> None:
+    """For a JMS Map, whose body is not that of its frame. An empty body leaves the message as it is."""
+    if body:
+        message.body, message.is_text, message.content_type = body, True, "application/json"
 
 
 def to_message(headers: dict[str, Any], body: bytes, artemis: bool, java_text: bool = False) -> Message:
@@ -251,15 +280,14 @@ def to_message(headers: dict[str, Any], body: bytes, artemis: bool, java_text: b
     if envelope.META in headers:
         message = envelope.unseal(message)
         if body:
-            message.body = body  # a relay may have put an old envelope on a new body
+            message.body = body  # A relay may have put an old envelope on a new body.
     return message
 
 
 def _read_artemis(message: Message) -> None:
     headers = message.parameters
-    if message.id:
-        message.id = message.id.rpartition(",")[2]  # the consumer's id comes first
-    if headers.pop(REPEAT + "ack", None) is None:  # ours comes after a property of that name
+    message.id = message.id and message.id.rpartition(",")[2]
+    if headers.pop(REPEAT + "ack", None) is None:  # The broker's header follows a property of that name.
         headers.pop("ack", None)
     message.group = headers.pop("_AMQ_GROUP_ID", None)
     if re.fullmatch(r"-?\d{1,10}", sequence := headers.pop("_AMQ_GROUP_SEQUENCE", "0")) and sequence != "0":
@@ -267,7 +295,7 @@ def _read_artemis(message: Message) -> None:
     headers.pop("destination-type", None)
     headers.pop(REPEAT + "destination-type", None)
     headers.pop("_AMQ_LARGE_SIZE", None)
-    if not is_from_jms(headers):  # Artemis stores these two from a STOMP producer's frame
+    if not is_from_jms(headers):  # Artemis stores these two from a STOMP producer's frame.
         headers.pop("receipt", None)
         headers.pop("transaction", None)
     for name in [name for name in headers if name.startswith((REPEAT, "_AMQ", "JMS_AMQP_C", *_JMS_BOOKKEEPING))]:

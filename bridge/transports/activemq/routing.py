@@ -6,20 +6,21 @@ address has a queue already; the two then take turns.
 """
 
 import json
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 
-from bridge.transports.activemq.connection import StompConnection, StompRefusal, error_text
-from bridge.transports.activemq.frames import Frame, StompError
-from bridge.transports.activemq.management import RIGHTS, Management, Questions, answer_in, managing
-from bridge.transports.activemq.settings import ActiveMQQueue, Role
+from bridge.transports.activemq.connection import FrameHandler, StompConnection, error_text
+from bridge.transports.activemq.frames import Frame, StompError, StompRefusal
+from bridge.transports.activemq.management import RIGHTS, Management, answer_in, managing
+from bridge.transports.activemq.settings import ActiveMQSettings
+from bridge.transports.queue import Role
 
 ANYCAST, MULTICAST = "ANYCAST", "MULTICAST"
-_MOST_QUEUES = 1000
+_MAX_QUEUES = 1000
 _NO_SUBSCRIPTION = "it has no subscription yet (a rule that reads the topic creates one when it first runs)"
 _UNCHECKED = "to send all the same and let the broker discard what no queue takes, set verify_routing = false"
+_UNVERIFIED = f"Artemis does not tell whether a queue takes the messages (that needs {RIGHTS}; {_UNCHECKED})"
 
 
 class RoutingError(StompError):
@@ -56,7 +57,7 @@ class BrokerQueue(msgspec.Struct, rename="camel"):
         return None
 
 
-class _Listing(msgspec.Struct):
+class _QueueListing(msgspec.Struct):
     data: list[BrokerQueue]
 
 
@@ -68,8 +69,17 @@ class Route(NamedTuple):
 
     @property
     def destination(self) -> str:
-        """As the `destination` header has it."""
         return f"{self.address}::{self.queue}" if self.is_qualified else self.address
+
+    def send_headers(self) -> dict[str, str]:
+        return {"destination": self.destination, "destination-type": self.routing_type}
+
+    def subscribe_headers(self) -> dict[str, str]:
+        return {"destination": self.destination, "subscription-type": self.routing_type}
+
+    def of_lock(self) -> "Route":
+        """The queue through which ordered rules agree which of them reads this one."""
+        return Route(name := f"queue-bridge.lock.{self.queue}", name, ANYCAST)
 
     def among(self, queues: list[BrokerQueue]) -> list[BrokerQueue]:
         """Those of the address's queues that a message on this route is offered to."""
@@ -78,7 +88,7 @@ class Route(NamedTuple):
         return [queue for queue in queues if queue.routing_type == self.routing_type]
 
 
-def as_written(settings: ActiveMQQueue) -> Route:
+def as_written(settings: ActiveMQSettings) -> Route:
     """The route to use when the broker cannot be asked."""
     name = settings.physical_name
     if settings.topic is not None:
@@ -88,15 +98,12 @@ def as_written(settings: ActiveMQQueue) -> Route:
 
 
 def _listing(field: str, value: str) -> tuple[str, str, list[Any]]:
-    return (
-        "broker",
-        "listQueues",
-        [json.dumps({"field": field, "operation": "EQUALS", "value": value}), 1, _MOST_QUEUES],
-    )
+    condition = json.dumps({"field": field, "operation": "EQUALS", "value": value})
+    return "broker", "listQueues", [condition, 1, _MAX_QUEUES]
 
 
 def _queues_in(answer: str) -> list[BrokerQueue]:
-    return msgspec.json.decode(answer, type=_Listing, strict=False).data  # The broker writes every value as text.
+    return msgspec.json.decode(answer, type=_QueueListing, strict=False).data  # The broker writes every value as text.
 
 
 def queues_with(management: Management, field: str, value: str) -> list[BrokerQueue]:
@@ -108,7 +115,7 @@ def address_settings(management: Management, address: str) -> dict[str, Any]:
     return msgspec.json.decode(management.ask("broker", "getAddressSettingsAsJSON", [address]), type=dict[str, Any])
 
 
-def resolve(management: Management, settings: ActiveMQQueue, role: Role) -> Route:
+def resolve(management: Management, settings: ActiveMQSettings, role: Role) -> Route:
     """Raises RoutingError, with the form that works, or what `Management.ask` raises."""
     route = as_written(settings)
     neighbours = queues_with(management, "address", route.address)
@@ -171,8 +178,8 @@ def _choice(route: Route, queues: list[BrokerQueue]) -> str:
     return f"the address {route.address} has several queues that share its messages; write name = {forms}"
 
 
-def takers(route: Route, queues: list[BrokerQueue]) -> set[int]:
-    """The ids of the queues that make sure of every message on the route. Raises RoutingError if there is none."""
+def _sure_queues(route: Route, queues: list[BrokerQueue]) -> set[int]:
+    """The ids of the queues that are sure to take every message on the route. Raises RoutingError if there is none."""
     offered = route.among(queues)
     refusals = [reason for queue in offered if (reason := queue.refusal())]
     sure = {queue.id for queue in offered if not queue.filter and not queue.refusal()}
@@ -191,45 +198,36 @@ class RouteCheck:
     The broker's count of unrouted messages cannot serve: 2.40 counts a message that every filter turned down as routed.
     """
 
-    def __init__(
-        self, connection: StompConnection, settings: ActiveMQQueue, hear: Callable[[list[Frame]], None]
-    ) -> None:
-        """Raises StompError if messages could be discarded. `hear` gets the frames for `passed`."""
-        self._connection, self._name = connection, connection.new_name()
+    def __init__(self, connection: StompConnection, settings: ActiveMQSettings, handler: FrameHandler) -> None:
+        """Raises StompError if messages could be discarded. `handler` gets the frames for `passed`."""
         try:
             with managing(connection) as management:
                 self.route = resolve(management, settings, "destination")
                 queues = queues_with(management, "address", self.route.address)
         except (StompRefusal, ValueError) as error:
-            raise StompRefusal(f"{unverifiable()}: {error}") from None
+            raise StompRefusal(f"{_UNVERIFIED}: {error}") from None
         # A missing queue is no fault yet, since the first SEND may create it.
         is_missing = settings.topic is None and not self.route.among(queues)
-        self._takers = set() if is_missing else takers(self.route, queues)
-        self._questions = Questions(connection, self._name)
-        connection.handlers[self._name] = hear
+        self._sure = set() if is_missing else _sure_queues(self.route, queues)
+        self._management = Management(connection, handler)
 
     def ask(self) -> None:
-        self._questions.send(*_listing("address", self.route.address))
+        self._management.send(*_listing("address", self.route.address))
 
     def passed(self, frame: Frame) -> bool | None:
         """False if the batch must be sent again, and None if the frame does not tell. Raises StompError."""
-        if frame[0] == "ERROR":
-            raise StompRefusal(f"{unverifiable()}: {error_text(frame)}")
-        if not self._questions.is_answer(frame):
+        if frame.command == "ERROR":
+            raise StompRefusal(f"{_UNVERIFIED}: {error_text(frame)}")
+        if not self._management.is_answer(frame):
             return None
         try:
             queues = _queues_in(answer_in(frame))
         except ValueError as error:
-            raise StompError(f"{unverifiable()}: {error}") from None
-        before, self._takers = self._takers, takers(self.route, queues)
+            raise StompError(f"{_UNVERIFIED}: {error}") from None
+        before, self._sure = self._sure, _sure_queues(self.route, queues)
         if before:  # A queue with a new id may have been made after the batch was routed.
-            return bool(before & self._takers)
+            return bool(before & self._sure)
         return all(queue.auto_created for queue in self.route.among(queues))
 
     def close(self) -> None:
-        del self._connection.handlers[self._name]
-        self._questions.close()
-
-
-def unverifiable() -> str:
-    return f"Artemis does not tell whether a queue takes the messages (that needs {RIGHTS}; {_UNCHECKED})"
+        self._management.close()

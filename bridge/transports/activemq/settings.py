@@ -1,27 +1,22 @@
 """The keys of a queue or topic on ActiveMQ."""
 
 import re
-from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from bridge.common.settings import Duration, Size, Text, Tls
-from bridge.contracts import Destination, Source
-from bridge.errors import ConfigError
-from bridge.message import MAX_BODY, Message
+from bridge.message import MAX_BODY
 from bridge.transports.activemq import groups
-from bridge.transports.context import TransportContext
-from bridge.transports.queue import Capabilities, Driver, Queue
+from bridge.transports.queue import Capabilities, Driver, Queue, Role
 
-Role = Literal["source", "destination"]
-
+NOT_ENCRYPTED = "tls is set, but a stomp:// url is not encrypted; write stomp+ssl://"
 # The brokers read these as lists, wildcards or options, and trim outer spaces.
 _UNSAFE_NAME = re.compile(r"[,*>#?\x00-\x1f]|^[\s/]|\s$|^$")
 _URI = re.compile(r"(queue|topic|temp-queue|temp-topic)://(.*)")
 
 
-class ActiveMQQueue(Queue):
+class ActiveMQSettings(Queue):
     capabilities = Capabilities(identity=True, order=True, exclusive=True, wake=True)
     driver = Driver("stomp", "queue-bridge")
 
@@ -69,49 +64,17 @@ class ActiveMQQueue(Queue):
     def default_owner(self) -> str:
         return f"queue-bridge.{self.physical_name}.{self.subscription}"
 
-    def address(self, artemis: bool = False) -> str:
-        """As the `destination` header has it."""
-        prefix = "" if artemis else "/queue/" if self.topic is None else "/topic/"
+    def address(self, is_artemis: bool = False) -> str:
+        """The value of the `destination` header."""
+        prefix = "" if is_artemis else "/queue/" if self.topic is None else "/topic/"
         return prefix + self.physical_name
 
-    def source(self, context: TransportContext) -> Source:
-        from bridge.transports.activemq.source import ActiveMQSource
-
-        self._require_visible_groups(context)
-        return ActiveMQSource(self, context.exclusive)
+    def former_place(self, is_artemis: bool) -> str:
+        """How a message's identity starts in the receipts that release 0.1.0 wrote."""
+        return f"{self.address(is_artemis)} {self.owner}" if self.subscription else self.address(is_artemis)
 
     def group_by_fault(self, expression: str) -> str | None:
         return groups.fault(expression)
-
-    def _require_visible_groups(self, context: TransportContext) -> None:
-        if context.group_by and (fault := self.group_by_fault(context.group_by)):
-            raise ConfigError(f"rules.{context.rule}.group_by: {fault}")
-
-    def destination(self, context: TransportContext) -> Destination:
-        from bridge.transports.activemq.destination import ActiveMQDestination
-
-        return ActiveMQDestination(self)
-
-    def peek(self, context: TransportContext) -> Iterator[Message]:
-        from bridge.transports.activemq.classic import peek
-
-        return peek(self)
-
-    def probe(self, context: TransportContext) -> None:
-        from bridge.transports.activemq import checks
-
-        checks.probe(self)
-
-    def check_source(self, context: TransportContext) -> list[str]:
-        from bridge.transports.activemq import checks
-
-        self._require_visible_groups(context)
-        return [f"{self.key}: {warning}" for warning in checks.check_source(self, context)]
-
-    def check_destination(self, context: TransportContext) -> list[str]:
-        from bridge.transports.activemq import checks
-
-        return [f"{self.key}: {warning}" for warning in checks.check_destination(self)]
 
     def faults(self, role: Role) -> list[str]:
         faults = []
@@ -133,7 +96,7 @@ class ActiveMQQueue(Queue):
         if self.topic is not None and not self.owner.isprintable():
             faults.append("subscription and client_id cannot hold control characters")
         if self.tls and str(self.url).lower().startswith("stomp://"):
-            faults.append("tls is set, but a stomp:// url is not encrypted; write stomp+ssl://")
+            faults.append(NOT_ENCRYPTED)
         return faults
 
     def _name_fault(self, role: Role) -> str | None:

@@ -17,15 +17,16 @@ from stomp.utils import convert_frame, pack
 
 from bridge.common import log
 from bridge.common.settings import tls_cause
+from bridge.common.supervisor import start_thread
 from bridge.transports.activemq.frames import StompError
 
 TICK = 0.25
 _CHUNK = 2**18
 _TLS_RECORD = 2**14
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-def cause(error: OSError) -> str:
+def _cause(error: OSError) -> str:
     return tls_cause(error) if isinstance(error, ssl.SSLError) else str(error.strerror or error).lower()
 
 
@@ -38,7 +39,7 @@ class StompSocket(BaseTransport):  # type: ignore[misc]
         try:
             self._socket = socket.create_connection((host, port), timeout)
         except OSError as error:
-            raise StompError(f"unreachable: {cause(error)}") from None
+            raise StompError(f"unreachable: {_cause(error)}") from None
         except UnicodeError:
             raise StompError("unreachable: this is not a valid host name") from None
         try:
@@ -47,25 +48,24 @@ class StompSocket(BaseTransport):  # type: ignore[misc]
                 self._socket = tls.wrap_socket(self._socket, server_hostname=host)
         except OSError as error:
             self._socket.close()
-            raise StompError(cause(error)) from None
+            raise StompError(_cause(error)) from None
         self._socket.setblocking(False)
         self._tls = tls is not None
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._lock = threading.Lock()  # a TLS socket allows one call at a time
+        self._wake_in, self._wake_out = socket.socketpair()  # A byte on it ends the thread's wait.
+        self._wake_out.setblocking(False)
+        self._lock = threading.Lock()  # A TLS socket allows one call at a time.
         self._outgoing: deque[memoryview] = deque()
-        self._spoke = monotonic()
+        self._sent_at = monotonic()
         self.queued = self.written = 0  # bytes so far
         self.beat_every = self.silence_limit = float("inf")
         self.fault: str | None = None
 
     def listen(self, receive: Callable[[bytes], None], tick: Callable[[], None]) -> None:
         """Both are called on the connection's thread; `tick` every TICK seconds and once after the end."""
-        self._thread = threading.Thread(target=self._run, args=(receive, tick), name="stomp", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("stomp", lambda: self._run(receive, tick))
 
     def transmit(self, frame: Any) -> None:
-        self.send(pack(convert_frame(frame)))  # stomp.py's own would log the password at debug level
+        self.send(pack(convert_frame(frame)))  # stomp.py's own method would log the password at debug level.
 
     def send(self, data: bytes) -> None:
         """Never waits and never raises: a failure shows as `fault`."""
@@ -74,26 +74,27 @@ class StompSocket(BaseTransport):  # type: ignore[misc]
                 return
             self._outgoing.append(memoryview(data))
             self.queued += len(data)
-            self._spoke = monotonic()
+            self._sent_at = monotonic()
             if len(self._outgoing) == 1:
                 self._flush()
                 if self._outgoing:
-                    self._ring()
+                    self._wake()
 
-    def end(self, reason: str) -> None:
-        with self._lock:
-            self.fault = self.fault or reason
-            self._ring()
-
-    def join(self) -> None:
+    def close(self) -> None:
+        self._end("the connection was closed")
         self._thread.join(0.5)
 
-    def _ring(self) -> None:
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            self.fault = self.fault or reason
+            self._wake()
+
+    def _wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._ringer.send(b"!")
+            self._wake_out.send(b"!")
 
     def _flush(self) -> None:
-        with contextlib.suppress(OSError):  # reading will meet a real fault too, after any last ERROR frame
+        with contextlib.suppress(OSError):  # Reading meets a real fault too, after any last ERROR frame.
             while self._outgoing:
                 data = self._outgoing[0]
                 sent = self._socket.send(data[:_CHUNK])
@@ -113,12 +114,12 @@ class StompSocket(BaseTransport):  # type: ignore[misc]
                         break
                 if not size:
                     raise StompError("the broker closed the connection")
-            except _NOT_NOW:
+            except _WOULD_BLOCK:
                 pass
             except OSError:
                 if not size:
                     raise
-        if sys.platform == "linux":  # Classic holds a small frame back until TCP acknowledges the one before
+        if sys.platform == "linux":  # Classic holds a small frame back until TCP acknowledges the one before.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         return bytes(buffer[:size])
 
@@ -126,31 +127,31 @@ class StompSocket(BaseTransport):  # type: ignore[misc]
         try:
             self._serve(receive, tick)
         except StompError as error:
-            self.end(str(error))
+            self._end(str(error))
         except OSError as error:
-            self.end(cause(error))
+            self._end(_cause(error))
         except Exception as error:
             log.exception("internal error in a STOMP connection")
-            self.end(f"internal error: {type(error).__name__}")
+            self._end(f"internal error: {type(error).__name__}")
         finally:
-            self.end("the connection's thread failed")
+            self._end("the connection's thread failed")
             with self._lock:
                 self._outgoing.clear()
-                for each in (self._socket, self._bell, self._ringer):
+                for each in (self._socket, self._wake_in, self._wake_out):
                     each.close()
             tick()
 
     def _serve(self, receive: Callable[[bytes], None], tick: Callable[[], None]) -> None:
         buffer = memoryview(bytearray(_CHUNK))
         poll = select.poll()
-        poll.register(self._bell, select.POLLIN)
-        bell = self._bell.fileno()
+        poll.register(self._wake_in, select.POLLIN)
+        wake_in = self._wake_in.fileno()
         heard = ticked = monotonic()
         while not self.fault:
             poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
             for descriptor, events in poll.poll(TICK * 1000):
-                if descriptor == bell:
-                    self._bell.recv(4096)
+                if descriptor == wake_in:
+                    self._wake_in.recv(4096)
                     continue
                 if events != select.POLLOUT and (data := self._read(buffer)):
                     receive(data)
@@ -163,6 +164,6 @@ class StompSocket(BaseTransport):  # type: ignore[misc]
                 ticked = now
                 if now - heard > self.silence_limit:
                     raise StompError(f"no heartbeat from the broker for {self.silence_limit:g} s")
-                if now - self._spoke >= self.beat_every - TICK and not self._outgoing:
+                if now - self._sent_at >= self.beat_every - TICK and not self._outgoing:
                     self.send(b"\n")
                 tick()
