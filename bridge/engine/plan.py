@@ -15,7 +15,7 @@ from bridge.engine.retry_store import RetryStore
 from bridge.engine.schedule import RateLimiter, Schedule
 from bridge.engine.stats import RuleStats
 from bridge.steps import Stepped
-from bridge.store.ordered import Lanes
+from bridge.store.ordered import RuleQueues
 from bridge.tasks import Task
 from bridge.transports.context import TransportContext
 from bridge.transports.database.grouping import Grouping
@@ -90,7 +90,7 @@ class Planner:
         settings, grouping = rule.settings, _grouping(rule)
         return RuleRows(
             self.lease,
-            Lanes(rule.queue, staged(rule.queue), grouping.tag if grouping else ""),
+            RuleQueues(rule.queue, staged(rule.queue), grouping.tag if grouping else ""),
             label=rule.source.label if rule.source else rule.queue,
             grouping=grouping,
             in_order=settings.mode != "shared",

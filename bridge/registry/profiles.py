@@ -20,7 +20,7 @@ from bridge.config import Config, Rule, Topic
 from bridge.config.loader import housekeeping_rules
 from bridge.errors import ConfigError
 from bridge.store import dialects
-from bridge.store.registry import ConfigSummary, Profile, Reader
+from bridge.store.registry import ConfigSummary, Profile, RegisteredRule
 from bridge.transports.queue import Queue
 
 
@@ -106,7 +106,7 @@ def summary_of(config: Config) -> ConfigSummary:
     return ConfigSummary(socket.gethostname(), str(config.path), digest, sorted(read), sorted(unread), topics)
 
 
-def former_names(config: Config, readers: Sequence[Reader]) -> dict[str, set[str]]:
+def former_names(config: Config, readers: Sequence[RegisteredRule]) -> dict[str, set[str]]:
     """For each rule of the config, the names under which instances run it or last ran it."""
     names = defaultdict(set)
     for reader in readers:
@@ -114,7 +114,7 @@ def former_names(config: Config, readers: Sequence[Reader]) -> dict[str, set[str
     return {rule: names[rule_id] for rule, rule_id in rule_ids(profiles_of(config), readers).items()}
 
 
-def namesakes(config: Config, readers: Sequence[Reader]) -> set[tuple[str | None, str]]:
+def namesakes(config: Config, readers: Sequence[RegisteredRule]) -> set[tuple[str | None, str]]:
     """The instance and the name of each rule of another config that shares only its name with a rule of this one."""
     own_file = file_of(config)
     suspects = [
@@ -152,7 +152,7 @@ def is_same_rule(new: Profile, old: Profile) -> bool:
     return source or ((rule or target) and sum(shared) >= 2)
 
 
-def rule_ids(profiles: Sequence[Profile], known: Sequence[Reader]) -> dict[str, str]:
+def rule_ids(profiles: Sequence[Profile], known: Sequence[RegisteredRule]) -> dict[str, str]:
     """The id of each rule of one config. No two get the same, and one that matches no recorded rule gets a new one."""
     ids: dict[str, str] = {}
     # Sources that are the same are matched first, which leaves little to compare in a config of thousands of rules.

@@ -19,7 +19,7 @@ from bridge.registry.profiles import profiles_of, rule_ids, summary_of
 from bridge.registry.writers import read_refusal, write_refusals, written_queues
 from bridge.store import alerts, counts, moves, progress, registry
 from bridge.store.database import Database
-from bridge.store.registry import Profile, Reader
+from bridge.store.registry import Profile, RegisteredRule
 
 MOVE_FOR = 0.5  # seconds that one update may spend on moving rows, since the heartbeat waits for it
 
@@ -43,7 +43,7 @@ class _Index:
         self.by_queue = self._by(lambda reader: reader.profile.queue)
         self.by_name = self._by(lambda reader: reader.profile.rule)
 
-    def _by(self, key: Callable[[Reader], str]) -> dict[str, list[Reader]]:
+    def _by(self, key: Callable[[RegisteredRule], str]) -> dict[str, list[RegisteredRule]]:
         grouped = defaultdict(list)
         for reader in self.readers:
             grouped[key(reader)].append(reader)
@@ -97,7 +97,7 @@ class Registration:
             with self._store.transaction(reserved=True) as connection:
                 self._store.lock(connection, "readers")
                 self._obstacles = self._register(connection, token)
-                pending = self._succeed(connection, token)
+                pending = self._take_over(connection, token)
             if not pending or not self._move(pending, token, deadline):
                 break
         self._started |= self._wanted.keys() - self._obstacles.keys()
@@ -129,15 +129,17 @@ class Registration:
         registry.add_readers(connection, token, added)
         return refused
 
-    def _succeed(self, connection: sa.Connection, token: str) -> list[tuple[Profile, str]]:
+    def _take_over(self, connection: sa.Connection, token: str) -> list[tuple[Profile, str]]:
         """Retires the records that this instance's rules replace. Returns each rule that has rows in another queue."""
         index, pending = _Index(connection), []
-        replaced: set[Reader] = set()
+        replaced: set[RegisteredRule] = set()
         void = {r for r in index.readers if r.instance_name is None and r.profile.queue not in index.filled}
         for own in (reader for reader in index.readers if reader.instance == token):
             profile, versions = own.profile, index.by_id[own.rule_id]
             void.update(r for r in index.by_queue[profile.queue] if r.rule_id != own.rule_id and not r.live)
-            if ahead := next((r for r in versions if r.live and r.id < own.id and _clash(profile, r.profile)), None):
+            if ahead := next(
+                (r for r in versions if r.live and r.id < own.id and _would_break_order(profile, r.profile)), None
+            ):
                 self._obstacles[profile.rule] = _waiting_for(ahead)
                 continue
             for former in (reader for reader in versions if not reader.live):
@@ -170,20 +172,20 @@ class Registration:
         return total > 0
 
 
-def _waiting_for(other: Reader) -> Obstacle:
+def _waiting_for(other: RegisteredRule) -> Obstacle:
     theirs = other.profile
     version = f"as {theirs.rule}, from {theirs.queue}, in mode {theirs.order or 'shared'}"
     return Obstacle("standby", f"to keep the order, it waits while {other.instance_name} runs it {version}")
 
 
-def _clash(one: Profile, other: Profile) -> bool:
+def _would_break_order(one: Profile, other: Profile) -> bool:
     """Would two versions of a rule break its order if they ran at the same time?"""
     differ = any(getattr(one, trait) != getattr(other, trait) for trait in ("rule", "queue", "order"))
     return differ and bool(one.order or other.order)
 
 
 def _refusal(profile: Profile, rule_id: str, token: str | None, index: _Index) -> str | None:
-    def is_running(reader: Reader) -> bool:
+    def is_running(reader: RegisteredRule) -> bool:
         return reader.is_running and reader.instance != token
 
     def both(other: Profile) -> str:

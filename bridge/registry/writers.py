@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from bridge.config import Config, Topic
 from bridge.registry.profiles import file_of, is_deleted, profiles_of, rule_ids
-from bridge.store.registry import Profile, Reader, RegisteredConfig
+from bridge.store.registry import Profile, RegisteredConfig, RegisteredRule
 from bridge.transports.queue import Queue
 
 
@@ -19,7 +19,9 @@ def written_queues(config: Config, target: object) -> list[str]:
     return [target.name] if isinstance(target, Queue) and config.in_store(target) else []
 
 
-def write_refusals(config: Config, writers: Mapping[str, Iterable[str]], readers: Sequence[Reader]) -> dict[str, str]:
+def write_refusals(
+    config: Config, writers: Mapping[str, Iterable[str]], readers: Sequence[RegisteredRule]
+) -> dict[str, str]:
     """The reason for each writer that must not write. `writers` has the queues that each of them writes to."""
     own_file = file_of(config)
     read_as_queue = {reader.profile.queue for reader in readers if reader.profile.in_store}

@@ -306,8 +306,8 @@ def reject(connection: sa.Connection, ids: Sequence[int], who: str) -> list[str]
     found = connection.execute(past.where(_free("retry", ids)).with_for_update()).all()
     changes = []
     for row in found:
-        verdict = FailedAttempt(row.rule, f"rejected by {who}; last error: {row.error}", None, row.detail, row.attempts)
-        changes.append({"row": row.id} | verdict.columns(row.fingerprint, row.history))
+        attempt = FailedAttempt(row.rule, f"rejected by {who}; last error: {row.error}", None, row.detail, row.attempts)
+        changes.append({"row": row.id} | attempt.columns(row.fingerprint, row.history))
     if changes:
         connection.execute(sa.update(m).where(m.c.id == sa.bindparam("row")).values(**FAILED), changes)
     return [row.queue for row in found]

@@ -28,12 +28,12 @@ from bridge.store.schema import (
 )
 
 m = messages
-QUEUE = bindparam("lane", type_=sa.Text)
+QUEUE = bindparam("queue_name", type_=sa.Text)
 TOKEN = bindparam("token", type_=sa.Text)
 IDS = bindparam("ids", type_=sa.Text)
 
 
-class Claimed(NamedTuple):
+class ClaimedRow(NamedTuple):
     """The columns of a claimed row that follow `rows.content`."""
 
     id: int
@@ -51,7 +51,7 @@ class Claimed(NamedTuple):
 
 # Places in a claimed row, which is read several times faster by place than by name.
 ID, CREATED_AT, CRASHES, FINGERPRINT, HISTORY, PARAMETERS = map(
-    (*rows.CONTENT, *Claimed._fields).index, ("id", "created_at", "crashes", "fingerprint", "history", "parameters")
+    (*rows.CONTENT, *ClaimedRow._fields).index, ("id", "created_at", "crashes", "fingerprint", "history", "parameters")
 )
 
 
@@ -59,8 +59,8 @@ def size_of(table: sa.FromClause) -> sa.ColumnElement[int]:
     return sa.func.coalesce(sa.func.length(table.c.body), 0) + sa.func.coalesce(sa.func.length(table.c.parameters), 0)
 
 
-def claiming(chosen: sa.ColumnElement[bool], *, to_move: bool = False) -> sa.Update:
-    past = [name for name in Claimed._fields if to_move or name not in Claimed._field_defaults]
+def claiming(chosen: sa.ColumnElement[bool], *, to_stage: bool = False) -> sa.Update:
+    past = [name for name in ClaimedRow._fields if to_stage or name not in ClaimedRow._field_defaults]
     lease_stands = sa.exists().where(instances.c.id == TOKEN, instances.c.ended.is_(None))
     update = sa.update(m).where(chosen, unclaimed(), lease_stands).values(claim=TOKEN)
     return update.returning(*rows.content(), *(m.c[name] for name in past))
@@ -98,10 +98,10 @@ def _claim_oldest(dead: bool) -> sa.Update:
     return claiming(one_of(m.c.id, fitting.scalar_subquery()))
 
 
-class Wanted(NamedTuple):
+class ClaimRequest(NamedTuple):
     """The bound values of a claim."""
 
-    lane: str
+    queue_name: str
     token: str
     count: int  # type: ignore[assignment]
     size: int
@@ -110,15 +110,15 @@ class Wanted(NamedTuple):
     after: int = 0
 
 
-def claim_oldest(connection: sa.Connection, wanted: Wanted, *, dead: bool = False) -> list[Any]:
-    return in_order(connection.execute(_claim_oldest(dead), wanted._asdict()).all())
+def claim_oldest(connection: sa.Connection, request: ClaimRequest, *, dead: bool = False) -> list[Any]:
+    return in_order(connection.execute(_claim_oldest(dead), request._asdict()).all())
 
 
 def nearest(connection: sa.Connection, queue: str, start: int, *, backward: bool, dead: bool) -> int | None:
     """The first row that could be claimed, going forward or backward from the row number `start`."""
     side, order = (m.c.id <= start, sa.desc) if backward else (m.c.id >= start, sa.asc)
     select = sa.select(m.c.id).where(_is_free(m, dead), side).order_by(order(m.c.queue), order(m.c.id))
-    found: int | None = connection.scalar(select.limit(1), {"lane": queue})
+    found: int | None = connection.scalar(select.limit(1), {"queue_name": queue})
     return found
 
 
@@ -137,7 +137,7 @@ _FAIL = sa.update(m).where(m.c.id == bindparam("row"), claimed_by(TOKEN)).values
 
 
 def _bound(token: str, queue: str, ids: Iterable[int]) -> dict[str, str]:
-    return {"token": token, "lane": queue, "ids": id_list(ids)}
+    return {"token": token, "queue_name": queue, "ids": id_list(ids)}
 
 
 def finish(connection: sa.Connection, token: str, queue: str, ids: Iterable[int]) -> None:
@@ -180,7 +180,7 @@ def others_at_work(connection: sa.Connection, token: str, queue: str) -> bool:
     return bool(connection.scalar(sa.select(theirs)))
 
 
-def acquit(connection: sa.Connection, token: str, queue: str, row: int) -> None:
+def clear_crashes(connection: sa.Connection, token: str, queue: str, row: int) -> None:
     """It has run, and the instance lived."""
     connection.execute(sa.update(m).where(_MINE).values(crashes=0), _bound(token, queue, [row]))
 

@@ -13,7 +13,7 @@ m = messages
 EXACT_UP_TO = 20_000  # beyond this, the count that a running instance last took will do
 CENSUS_LASTS = 120_000
 _STATES = {"live": is_live(), "retry": in_state("retry"), "dead": in_state("dead")}
-_QUEUE = sa.bindparam("lane", type_=sa.Text)
+_QUEUE = sa.bindparam("queue_name", type_=sa.Text)
 _UP_TO = {
     state: sa.select(sa.func.count()).select_from(
         sa.select(m.c.queue)
@@ -79,13 +79,13 @@ def _count(connection: sa.Connection, queue: str, exact: bool, has_census: bool 
     totals: dict[str, int] = {}
     counted_at = None
     for state in _STATES:
-        arguments = {"lane": queue, "kind": state, "most": EXACT_UP_TO}
+        arguments = {"queue_name": queue, "kind": state, "most": EXACT_UP_TO}
         total = connection.scalar(_ALL[state] if exact else _UP_TO[state], arguments) or 0
         if total == EXACT_UP_TO and not exact:
             taken = connection.execute(_CENSUS, arguments).first() if has_census else None
             total, counted_at = taken or (connection.scalar(_ALL[state], arguments) or 0, counted_at)
         totals[state] = total
-    *live, dead = connection.execute(_AGES, {"lane": queue}).one()
+    *live, dead = connection.execute(_AGES, {"queue_name": queue}).one()
     oldest = max((age / 1000 for age in live if age is not None), default=None)
     backlog = max(0, totals["live"] - totals["retry"])
     return Counts(backlog, totals["retry"], totals["dead"], oldest, dead and dead / 1000, counted_at)
@@ -104,7 +104,7 @@ def of_all(database: Database, *, exact: bool = False) -> dict[str, Counts]:
 
 def live_up_to(database: Database, queue: str, most: int) -> int:
     with database.connect() as connection:
-        return connection.scalar(_UP_TO["live"], {"lane": queue, "most": most}) or 0
+        return connection.scalar(_UP_TO["live"], {"queue_name": queue, "most": most}) or 0
 
 
 def take_census(database: Database) -> dict[str, Counts]:

@@ -89,7 +89,7 @@ class Database:
         found = upgrade.look(connection, self.url)
         is_ready = found.serve(store=self.is_store)
         if not is_ready and not self.create:
-            raise upgrade.lack(found, self.url)
+            raise upgrade.error_for(found, self.url)
         is_whole = bool(found.version) and self.dialect.identify(driver_of(connection)) is not None
         if not is_whole and (found.version or self._id):
             raise self._gone()

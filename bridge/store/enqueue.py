@@ -168,5 +168,5 @@ def add_failed(connection: sa.Connection, failed: Iterable[tuple[tuple[Any, ...]
         connection.execute(sa.insert(messages).values(**FAILED), table)
 
 
-# What the bound values of a verdict do not say by themselves. A null wait gives a null due time.
+# What the bound values of a failed attempt do not say by themselves. A null wait gives a null due time.
 FAILED = {"due_at": now + sa.bindparam("wait", type_=sa.BigInteger), "failed_at": now}

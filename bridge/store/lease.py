@@ -47,14 +47,14 @@ class Lease:
         self.alone = threading.Lock()  # held while a row runs that may have killed an instance
         self.tried = threading.Event()
         self._stopped = threading.Event()
-        self._steady_since = 0.0
+        self._disturbed_at = 0.0
         self._renewed_at: float | None = None
         self._seen_at = 0  # the database's time of the last renewal
         self._tables: int | None = None  # `Database.tables` when the token was registered
         self._taken: set[str] = set()  # every token that this object has tried to register
-        self._next_rescue = 0.0
+        self._next_cleanup = 0.0
         self._abandoned: set[tuple[str, bool]] = set()  # queues, and whether it is their dead letters
-        self._tidying = threading.Lock()
+        self._abandoned_lock = threading.Lock()
 
     def start(self) -> None:
         self._watcher = Watcher(self.database)
@@ -73,13 +73,13 @@ class Lease:
 
     def inherit(self, queue: str, dead: bool) -> bool:
         """For a source that opens. True if abandoned claims are now its job."""
-        with self._tidying:
+        with self._abandoned_lock:
             found = (queue, dead) in self._abandoned
             self._abandoned.discard((queue, dead))
         return found
 
     def _release_abandoned(self) -> None:
-        with self._tidying, suppress(BridgeError):  # a full disk may refuse this and still allow a renewal
+        with self._abandoned_lock, suppress(BridgeError):  # a full disk may refuse this and still allow a renewal
             for queue, dead in list(self._abandoned):
                 with self.database.write(reserved=True) as connection:
                     claims.release_others(connection, self.token or "", queue, (), dead=dead)
@@ -120,26 +120,26 @@ class Lease:
             others = connection.execute(_OTHERS, {"token": token}).all()
         clock = time.monotonic()
         if self._renewed_at and clock - self._renewed_at > self.seconds / 2:
-            self._steady_since = clock  # the database may have been away for everyone: give them time to return
+            self._disturbed_at = clock  # the database may have been away for everyone: give them time to return
         self._renewed_at = clock
-        steady = not self._steady_since or clock - self._steady_since > self.seconds
+        steady = not self._disturbed_at or clock - self._disturbed_at > self.seconds
         former = [other.id for other in others if other.id in self._taken]
         others = [other for other in others if other.id not in self._taken]
         gone = [other for other in others if (other.late and steady) or has_died(other.machine, other.pid)]
         try:
             if former:
                 self._end(former, "stopped")
-            if gone or is_new or clock > self._next_rescue:
+            if gone or is_new or clock > self._next_cleanup:
                 if gone:  # an instance that froze inside a transaction would keep its locks for ever
                     connect = partial(self.database.write, reserved=True)
                     self.database.dialect.end_sessions(connect, [other.session for other in gone])
                 self._end([other.id for other in gone], "lost")
-                self._next_rescue = clock + 60
+                self._next_cleanup = clock + 60
         finally:
             self.token = token
             if is_new:
-                for reader in self.database.signals.readers():
-                    reader.wake()
+                for waiter in self.database.signals.waiters():
+                    waiter.wake()
 
     def _extend(self, token: str) -> bool:
         """False if the lease is lost: another instance has ended it, or the database has gone back in time."""
@@ -152,7 +152,7 @@ class Lease:
             self.database.check_again()
             if not connection.scalar(sa.select(i.c.ended).where(_THIS), {"token": token}):
                 log.warning("the database was restored or replaced", database=self.database.url.key)
-                self._steady_since = time.monotonic()  # the other leases in a backup are late, but may be alive
+                self._disturbed_at = time.monotonic()  # the other leases in a backup are late, but may be alive
         return False
 
     def _register(self) -> str:

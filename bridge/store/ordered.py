@@ -9,7 +9,7 @@ from sqlalchemy import bindparam
 
 from bridge.contracts import WINDOW_BYTES
 from bridge.store import rows
-from bridge.store.claims import IDS, QUEUE, Wanted, claiming, in_order, is_fit, others_at_work, size_of
+from bridge.store.claims import IDS, QUEUE, ClaimRequest, claiming, in_order, is_fit, others_at_work, size_of
 from bridge.store.database import Database
 from bridge.store.schema import (
     among,
@@ -29,13 +29,13 @@ m = messages
 REGROUP_AT_ONCE = 1000
 ONE = sa.literal_column("1", sa.Integer)
 _CLAIM = claiming(sa.and_(among(m.c.id, IDS), not_dead(), m.c.due_at.is_(None)))
-_CLAIM_TO_MOVE = claiming(sa.and_(among(m.c.id, IDS), not_dead()), to_move=True)
+_CLAIM_TO_STAGE = claiming(sa.and_(among(m.c.id, IDS), not_dead()), to_stage=True)
 _IN_WORK = sa.select(order_of()).where(m.c.queue == QUEUE, m.c.claim.is_not(None), not_dead())
 _LIVE = sa.select(m.c.id).where(m.c.queue == QUEUE, is_live()).order_by(order_of(), m.c.id)
 _FIRST_LIVE = _LIVE.limit(ONE)
 
 
-class Lanes(NamedTuple):
+class RuleQueues(NamedTuple):
     """The two names under which a rule has rows. All that is staged is older than all in the queue itself."""
 
     queue: str
@@ -43,12 +43,12 @@ class Lanes(NamedTuple):
     tag: str = ""  # starts the key of each staged row that is grouped as the rule now wants
 
 
-def _has_staged(connection: sa.Connection, lanes: Lanes, condition: Any = None) -> bool:
+def _has_staged(connection: sa.Connection, queues: RuleQueues, condition: Any = None) -> bool:
     select = _FIRST_LIVE if condition is None else _FIRST_LIVE.where(condition)
-    return connection.scalar(select, {"lane": lanes.staged}) is not None
+    return connection.scalar(select, {"queue_name": queues.staged}) is not None
 
 
-def _strays(tag: str) -> tuple[Any, Any]:
+def _misgrouped(tag: str) -> tuple[Any, Any]:
     """The keys before and after all that start with the tag."""
     return order_of() < tag, order_of() >= tag[:-1] + chr(ord(tag[-1]) + 1)
 
@@ -64,18 +64,18 @@ def _fitting(found: Iterable[Any], room: int) -> list[int]:
     return chosen
 
 
-def regroup(database: Database, lanes: Lanes, key_of: Callable[[Any], str]) -> bool:
+def regroup(database: Database, queues: RuleQueues, key_of: Callable[[Any], str]) -> bool:
     """Gives new keys to some staged rows that another config grouped. False if there was none left."""
-    for stray in _strays(lanes.tag):
+    for condition in _misgrouped(queues.tag):
         with database.connect() as connection:
-            select = _LIVE.add_columns(ONE, size_of(m)).where(stray).limit(REGROUP_AT_ONCE)
-            if not (ids := _fitting(connection.execute(select, {"lane": lanes.staged}).all(), WINDOW_BYTES)):
+            select = _LIVE.add_columns(ONE, size_of(m)).where(condition).limit(REGROUP_AT_ONCE)
+            if not (ids := _fitting(connection.execute(select, {"queue_name": queues.staged}).all(), WINDOW_BYTES)):
                 continue
             read = sa.select(*rows.content(), m.c.id).where(among(m.c.id, id_list(ids)))
             found = connection.execute(read).all()
         if keys := [{"row": row[-1], "key": key_of(row)} for row in found]:
             with database.transaction() as connection:
-                database.lock(connection, f"order {lanes.queue}")
+                database.lock(connection, f"order {queues.queue}")
                 change = sa.update(m).where(m.c.id == bindparam("row")).values(ordering_key=bindparam("key"))
                 connection.execute(change, keys)
         return True
@@ -109,37 +109,37 @@ def group_of(database: Database, row: int) -> Any:
         return connection.scalar(sa.select(order_of()).where(m.c.id == row))
 
 
-class Claims(NamedTuple):
+class GroupClaim(NamedTuple):
     rows: list[Any]
     following: str | None  # the group to go on from, or None past the last
-    met_stray: bool = False  # a staged row needs `regroup`
+    must_regroup: bool = False  # a staged row needs `regroup`
 
 
-def claim_groups(database: Database, wanted: Wanted, lanes: Lanes, start: Any, groups: int) -> Claims:
+def claim_groups(database: Database, request: ClaimRequest, queues: RuleQueues, start: Any, groups: int) -> GroupClaim:
     """Claims heads among the `groups` groups from `start` on."""
-    arguments, is_staged = wanted._asdict(), wanted.lane == lanes.staged
+    arguments, is_staged = request._asdict(), request.queue_name == queues.staged
     # In SQLite a producer's key can be a BLOB, or text that is not UTF-8 and so can only be bound as bytes.
     as_bytes = isinstance(start, str) and rows.storable(start) != start
     page = {"start": start.encode(errors="surrogateescape") if as_bytes else start, "groups": groups}
     with database.transaction() as connection:
         # Ids can commit out of order, so a group in work may have a new head; the lock makes that check hold.
-        database.lock(connection, f"order {lanes.queue}")
+        database.lock(connection, f"order {queues.queue}")
         heads = connection.execute(_heads(as_bytes), arguments | page).all()
         if not heads:
-            return Claims([], None)
+            return GroupClaim([], None)
         busy = set(connection.scalars(_IN_WORK, arguments))
         if is_staged:
-            if not (heads[0][1].startswith(lanes.tag) and heads[-1][1].startswith(lanes.tag)):
-                return Claims([], None, met_stray=True)
-        elif _has_staged(connection, lanes):
-            if any(_has_staged(connection, lanes, stray) for stray in _strays(lanes.tag)):
-                return Claims([], None, met_stray=True)
-            asked = {"lane": lanes.staged, "tag": lanes.tag, "ids": id_list(head[0] for head in heads)}
+            if not (heads[0][1].startswith(queues.tag) and heads[-1][1].startswith(queues.tag)):
+                return GroupClaim([], None, must_regroup=True)
+        elif _has_staged(connection, queues):
+            if any(_has_staged(connection, queues, condition) for condition in _misgrouped(queues.tag)):
+                return GroupClaim([], None, must_regroup=True)
+            asked = {"queue_name": queues.staged, "tag": queues.tag, "ids": id_list(head[0] for head in heads)}
             busy.update(connection.scalars(_behind_staged(), asked))
         chosen: list[int] = []
-        room, following = wanted.size, None
+        room, following = request.size, None
         for row, group, free, size in heads:
-            if len(chosen) == wanted.count or room <= 0:
+            if len(chosen) == request.count or room <= 0:
                 following = group
                 break
             if free and group not in busy:
@@ -150,7 +150,7 @@ def claim_groups(database: Database, wanted: Wanted, lanes: Lanes, start: Any, g
                 last = heads[-1][1]
                 following = last + ("\x01" if isinstance(last, str) else b"\0")  # the least key after it
         claimed = connection.execute(_CLAIM, {**arguments, "ids": id_list(chosen)}).all() if chosen else []
-    return Claims(in_order(claimed), following)
+    return GroupClaim(in_order(claimed), following)
 
 
 @cache
@@ -163,7 +163,7 @@ def _behind_staged() -> sa.Select[Any]:
 
 
 @cache
-def _line() -> "sa.Select[*tuple[Any, ...]]":
+def _front_run() -> "sa.Select[*tuple[Any, ...]]":
     """The ready rows at the front of a queue, up to the first that waits for its time; none if one is in work."""
     other = m.alias("other")
     in_work = sa.exists().where(other.c.queue == QUEUE, other.c.claim.is_not(None), not_dead(other))
@@ -174,13 +174,13 @@ def _line() -> "sa.Select[*tuple[Any, ...]]":
     return select.order_by(m.c.queue, m.c.id).limit(bindparam("count", type_=sa.Integer))
 
 
-def claim_line(database: Database, wanted: Wanted, lanes: Lanes) -> list[Any]:
+def claim_run(database: Database, request: ClaimRequest, queues: RuleQueues) -> list[Any]:
     """Claims a run from the front of a queue that is all one group. The claimer must work through it in order."""
-    arguments = wanted._asdict()
+    arguments = request._asdict()
     with database.transaction() as connection:
-        database.lock(connection, f"order {lanes.queue}")
-        chosen = _fitting(connection.execute(_line(), arguments).all(), wanted.size)
-        if not chosen or (wanted.lane != lanes.staged and _has_staged(connection, lanes)):
+        database.lock(connection, f"order {queues.queue}")
+        chosen = _fitting(connection.execute(_front_run(), arguments).all(), request.size)
+        if not chosen or (request.queue_name != queues.staged and _has_staged(connection, queues)):
             return []
         return in_order(connection.execute(_CLAIM, {**arguments, "ids": id_list(chosen)}).all())
 
@@ -200,13 +200,13 @@ def _front() -> "sa.Select[*tuple[Any, ...]]":
     return sa.select(found.c.id, ONE, found.c.size).order_by(found.c.id).limit(count)
 
 
-def claim_to_move(database: Database, wanted: Wanted) -> list[Any]:
+def claim_to_stage(database: Database, request: ClaimRequest) -> list[Any]:
     """Claims the front of a queue for an intake, with the rows that wait for their time, so that none is overtaken."""
-    arguments = wanted._asdict()
+    arguments = request._asdict()
     with database.write() as connection:
         # In another database, a predecessor's claims can outlast its hold on the rule.
-        if others_at_work(connection, wanted.token, wanted.lane):
+        if others_at_work(connection, request.token, request.queue_name):
             return []
-        if not (chosen := _fitting(connection.execute(_front(), arguments).all(), wanted.size)):
+        if not (chosen := _fitting(connection.execute(_front(), arguments).all(), request.size)):
             return []
-        return in_order(connection.execute(_CLAIM_TO_MOVE, {**arguments, "ids": id_list(chosen)}).all())
+        return in_order(connection.execute(_CLAIM_TO_STAGE, {**arguments, "ids": id_list(chosen)}).all())

@@ -67,7 +67,7 @@ class RegisteredConfig(NamedTuple):
     summary: ConfigSummary
 
 
-class Reader(NamedTuple):
+class RegisteredRule(NamedTuple):
     """A rule as one instance runs or ran it. The record outlives the instance, and then says whose the rows are."""
 
     id: int
@@ -125,13 +125,15 @@ def register_config(connection: sa.Connection, token: str, summary: ConfigSummar
     connection.execute(sa.insert(configs).values(instance=token, registered_at=now, summary=_encode(summary)))
 
 
-def all_readers(connection: sa.Connection) -> list[Reader]:
+def all_readers(connection: sa.Connection) -> list[RegisteredRule]:
     """Oldest first."""
     r = readers
     columns = r.c.rule_id, r.c.profile, r.c.instance, i.c.name, _LIVE, i.c.machine, i.c.pid
     found = connection.execute(_with_instance(r, *columns))
     return [
-        Reader(id, rule_id, _decode(text, Profile), token, name, bool(live), bool(live) and not has_died(machine, pid))
+        RegisteredRule(
+            id, rule_id, _decode(text, Profile), token, name, bool(live), bool(live) and not has_died(machine, pid)
+        )
         for id, rule_id, text, token, name, live, machine, pid in found
     ]
 
@@ -142,14 +144,14 @@ def add_readers(connection: sa.Connection, token: str, profiles: Iterable[tuple[
         connection.execute(sa.insert(readers), rows)
 
 
-def detach_readers(connection: sa.Connection, gone: Iterable[Reader]) -> None:
+def detach_readers(connection: sa.Connection, gone: Iterable[RegisteredRule]) -> None:
     _for_each(connection, sa.update(readers).values(instance=None), gone)
 
 
-def delete_readers(connection: sa.Connection, gone: Iterable[Reader]) -> None:
+def delete_readers(connection: sa.Connection, gone: Iterable[RegisteredRule]) -> None:
     _for_each(connection, sa.delete(readers), gone)
 
 
-def _for_each(connection: sa.Connection, statement: sa.Update | sa.Delete, chosen: Iterable[Reader]) -> None:
+def _for_each(connection: sa.Connection, statement: sa.Update | sa.Delete, chosen: Iterable[RegisteredRule]) -> None:
     if ids := [{"reader": reader.id} for reader in chosen]:
         connection.execute(statement.where(readers.c.id == sa.bindparam("reader")), ids)

@@ -1,11 +1,11 @@
-"""Tells the readers in this process that a queue may have rows for them."""
+"""Tells the sources in this process that a queue may have rows for them."""
 
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 
-class Reader(NamedTuple):
+class Waiter(NamedTuple):
     queue: str
     dead: bool  # reads the queue's dead letters
     poll: float  # seconds between looks when no notice comes
@@ -15,23 +15,23 @@ class Reader(NamedTuple):
 class Signals:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._readers: dict[str, tuple[Reader, ...]] = {}
+        self._waiters: dict[str, tuple[Waiter, ...]] = {}
         self.on_due: Callable[[float], None] = lambda seconds: None  # a row will be due in this many seconds
 
-    def add(self, reader: Reader) -> None:
+    def add(self, waiter: Waiter) -> None:
         with self._lock:
-            self._readers[reader.queue] = (*self._readers.get(reader.queue, ()), reader)
+            self._waiters[waiter.queue] = (*self._waiters.get(waiter.queue, ()), waiter)
 
-    def remove(self, reader: Reader) -> None:
+    def remove(self, waiter: Waiter) -> None:
         with self._lock:
-            self._readers[reader.queue] = tuple(other for other in self._readers[reader.queue] if other is not reader)
+            self._waiters[waiter.queue] = tuple(other for other in self._waiters[waiter.queue] if other is not waiter)
 
-    def readers(self) -> list[Reader]:
+    def waiters(self) -> list[Waiter]:
         with self._lock:
-            return [reader for readers in self._readers.values() for reader in readers]
+            return [waiter for waiters in self._waiters.values() for waiter in waiters]
 
     def send(self, queues: Iterable[str], *, dead: bool = False) -> None:
         for queue in queues:
-            for reader in self._readers.get(queue, ()):
-                if reader.dead == dead:
-                    reader.wake()
+            for waiter in self._waiters.get(queue, ()):
+                if waiter.dead == dead:
+                    waiter.wake()

@@ -42,7 +42,7 @@ _EXPIRE = sa.update(m).where(m.c.id == sa.bindparam("row"), _FREE).values(**FAIL
 def _front(condition: Any) -> sa.Select[Any]:
     # Ids rise with time, so the old rows are at the front.
     select = sa.select(m.c.id, m.c.created_at).where(
-        sorted_equal(m.c.queue, sa.bindparam("lane", type_=sa.Text)), condition
+        sorted_equal(m.c.queue, sa.bindparam("queue_name", type_=sa.Text)), condition
     )
     front = select.order_by(m.c.queue, m.c.id).limit(sa.bindparam("most", type_=sa.Integer)).subquery()
     return sa.select(front.c.id).where(front.c.created_at <= now - sa.bindparam("age", type_=sa.BigInteger))
@@ -57,7 +57,7 @@ def expire(database: Database, queue: str, age: float, rule: str, error: str, *,
     while True:
         with database.connect() as connection:
             old = connection.scalars(
-                _OLD, {"lane": queue, "age": int(age * 1000), "most": PIECE if total else 50}
+                _OLD, {"queue_name": queue, "age": int(age * 1000), "most": PIECE if total else 50}
             ).all()
         if not old:
             return total

@@ -45,7 +45,7 @@ def look(connection: sa.Connection, url: Url) -> Tables:
     return found
 
 
-def lack(found: Tables, url: Url) -> BridgeError:
+def error_for(found: Tables, url: Url) -> BridgeError:
     """The error for a command that only looks, and finds tables that do not serve it."""
     if found.version in (None, VERSION):
         return NoStore(f"{url.key}: {url} has no queue-bridge tables yet")

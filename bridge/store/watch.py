@@ -1,4 +1,4 @@
-"""One thread for each database that wakes readers: on a notice, at a row's due time, and by polling."""
+"""One thread for each database that wakes sources: on a notice, at a row's due time, and by polling."""
 
 import select
 import socket
@@ -27,9 +27,9 @@ class Watcher:
         self.database = database
         self._stopped = threading.Event()
         self._next_look = 0.0
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._ringing = threading.Lock()
+        self._wake_receiver, self._wake_sender = socket.socketpair()
+        self._wake_sender.setblocking(False)
+        self._waking = threading.Lock()
         database.signals.on_due = self.look_in
         self._thread = threading.Thread(target=self._run, name="watcher", daemon=True)
         self._thread.start()
@@ -37,15 +37,15 @@ class Watcher:
     def look_in(self, seconds: float) -> None:
         if time.monotonic() + seconds < self._next_look:
             self._next_look = time.monotonic() + seconds
-            self._ring()
+            self._wake()
 
-    def _ring(self) -> None:
-        with self._ringing, suppress(OSError):  # it is ringing already, or the thread has ended
-            self._ringer.send(b".")
+    def _wake(self) -> None:
+        with self._waking, suppress(OSError):  # a wake-up is pending already, or the thread has ended
+            self._wake_sender.send(b".")
 
     def stop(self) -> None:
         self._stopped.set()
-        self._ring()
+        self._wake()
 
     def join(self) -> None:
         """Returns when the thread has ended, and has closed its connection and its sockets."""
@@ -57,14 +57,14 @@ class Watcher:
                 try:
                     self._watch()
                 except BridgeError:
-                    # The readers meet the same fault and report it.
-                    for reader in self.database.signals.readers():
-                        reader.wake()
+                    # The sources meet the same fault and report it.
+                    for waiter in self.database.signals.waiters():
+                        waiter.wake()
                     self._stopped.wait(1)
         finally:
-            with self._ringing:
-                self._bell.close()
-                self._ringer.close()
+            with self._waking:
+                self._wake_receiver.close()
+                self._wake_sender.close()
 
     def _watch(self) -> None:
         database = self.database
@@ -85,10 +85,10 @@ class Watcher:
 
     def _sleep(self, seconds: float, *also: Any) -> None:
         poller = select.poll()
-        for descriptor in (self._bell, *also):
+        for descriptor in (self._wake_receiver, *also):
             poller.register(descriptor, select.POLLIN)
-        if any(descriptor == self._bell.fileno() for descriptor, _ in poller.poll(seconds * 1000)):
-            self._bell.recv(4096)
+        if any(descriptor == self._wake_receiver.fileno() for descriptor, _ in poller.poll(seconds * 1000)):
+            self._wake_receiver.recv(4096)
 
     def _listening(self, notices: Callable[[], set[str]], descriptor: int) -> Wait:
         def wait(seconds: float) -> None:
@@ -115,12 +115,12 @@ class Watcher:
 
     def _look(self) -> None:
         signals = self.database.signals
-        readers = signals.readers()
-        self._next_look = time.monotonic() + min((reader.poll for reader in readers), default=1)
-        if not readers:
+        waiters = signals.waiters()
+        self._next_look = time.monotonic() + min((waiter.poll for waiter in waiters), default=1)
+        if not waiters:
             return
         with self.database.connect() as connection:
-            found = connection.execute(_survey(tuple(sorted({reader.queue for reader in readers})))).all()
+            found = connection.execute(_queue_states(tuple(sorted({waiter.queue for waiter in waiters})))).all()
         for queue, ready, dead, due_at, clock in found:
             due_in = None if due_at is None else due_at - clock  # in SQL, a producer's odd time could overflow
             if due_in is not None and due_in <= 0:
@@ -134,7 +134,7 @@ class Watcher:
 
 
 @lru_cache(8)
-def _survey(queues: tuple[str, ...]) -> "sa.Select[*tuple[Any, ...]]":
+def _queue_states(queues: tuple[str, ...]) -> "sa.Select[*tuple[Any, ...]]":
     names = sa.values(sa.column("name", sa.Text), name="watched").data([(queue,) for queue in queues]).cte("watched")
     here = m.c.queue == names.c.name
     next_due = sa.select(sa.func.min(m.c.due_at)).where(here, m.c.due_at.is_not(None)).scalar_subquery()

@@ -10,7 +10,7 @@ import pytest
 from bridge import Message
 from bridge.contracts import Delivery
 from bridge.store.lease import Lease
-from bridge.transports.database.deliveries import Reading
+from bridge.transports.database.deliveries import ReadOptions
 from bridge.transports.database.retries import RetryRows
 from bridge.transports.database.source import RowSource
 from tests.engine.flows import numbered, seen, task_rule, tries, write_task
@@ -227,7 +227,7 @@ def test_a_message_that_is_adopted_twice_is_one_row(site):
     """As when a crash loses its acknowledgement; a second row would start its count of crashes afresh."""
     task_rule(site)
     with site.api() as bridge:
-        rows = RowSource(Lease(bridge.context.writing.store, "test"), Reading("IN", "IN"))
+        rows = RowSource(Lease(bridge.context.writing.store, "test"), ReadOptions("IN", "IN"))
         for _ in range(2):
             RetryRows(rows, keep=60).add_untried([Delivery(Message(b"poison", hops=1), identity="ID:1")])
     assert len(site.peek("IN")) == 1

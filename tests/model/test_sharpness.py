@@ -39,11 +39,11 @@ FAULTS = {
     "restored claim": (
         r"promise 5: .* still waits",
         ("store/lease.py", '"last": self._seen_at', '"last": 0'),
-        ("transports/database/source.py", "DOUBT_EVERY = 5.0", "DOUBT_EVERY = 5e9"),
+        ("transports/database/source.py", "RECONCILE_EVERY = 5.0", "RECONCILE_EVERY = 5e9"),
     ),
     "change of mode": (
         r"order: .* was overtaken",
-        ("store/ordered.py", 'connection.scalar(select, {"lane": lanes.staged}) is not None', "False"),
+        ("store/ordered.py", 'connection.scalar(select, {"queue_name": queues.staged}) is not None', "False"),
     ),
     "filter on an unset header": (
         r"promise 1: .* is lost",

@@ -25,16 +25,16 @@ from bridge.store import (
     watch,
 )
 from bridge.store.browse import Selection
-from bridge.store.claims import ID, Wanted
+from bridge.store.claims import ID, ClaimRequest
 from bridge.store.database import Database
 from bridge.store.failures import FailedAttempt, read_history
 from bridge.store.lease import Lease
-from bridge.store.ordered import Lanes
+from bridge.store.ordered import RuleQueues
 from bridge.store.positions import Position
 from tests.store.tools import tables
 
 PLENTY = 2**31 - 1
-ORDERED = Lanes("Q", "Q staged", "tag:")
+ORDERED = RuleQueues("Q", "Q staged", "tag:")
 READER = positions.Reader("cluster", "group", "topic", "topic-id")
 
 
@@ -80,13 +80,13 @@ def add(database, *names, queue="Q", tag=None):
         enqueue.add(database, connection, [rows.encode(queue, m, tag and tag + m.group) for m in messages])
 
 
-def wanted(token="one", count=100, *, queue="Q", size=PLENTY, max_age=PLENTY * 1000, max_crashes=PLENTY):
-    return Wanted(queue, token, count, size, max_age, max_crashes)
+def request(token="one", count=100, *, queue="Q", size=PLENTY, max_age=PLENTY * 1000, max_crashes=PLENTY):
+    return ClaimRequest(queue, token, count, size, max_age, max_crashes)
 
 
 def claim(database, *arguments, dead=False, **options):
     with database.write() as connection:
-        return claims.claim_oldest(connection, wanted(*arguments, **options), dead=dead)
+        return claims.claim_oldest(connection, request(*arguments, **options), dead=dead)
 
 
 def finish(database, claimed, token="one", queue="Q"):
@@ -259,7 +259,7 @@ def test_the_nearest_free_row_is_found_on_either_side(store):
 
 def test_a_group_gives_its_next_row_only_when_the_one_before_is_settled(store):
     def heads(token):
-        return ordered.claim_groups(store, wanted(token), ORDERED, "", 100).rows
+        return ordered.claim_groups(store, request(token), ORDERED, "", 100).rows
 
     add(store, "a1", "a2", "b1", "b2", "c1", "c2")
     a1, b1, c1 = first = heads("one")
@@ -272,37 +272,37 @@ def test_a_group_gives_its_next_row_only_when_the_one_before_is_settled(store):
 
 def test_a_claim_of_groups_says_where_to_go_on(store):
     add(store, "a1", "b1", "c1")
-    first = ordered.claim_groups(store, wanted(), ORDERED, "", 2)
-    second = ordered.claim_groups(store, wanted(), ORDERED, first.following, 2)
+    first = ordered.claim_groups(store, request(), ORDERED, "", 2)
+    second = ordered.claim_groups(store, request(), ORDERED, first.following, 2)
     assert (names(first.rows), names(second.rows), second.following) == (["a1", "b1"], ["c1"], None)
 
 
 def test_staged_rows_go_first_and_are_regrouped_after_a_change_of_config(store):
     add(store, "a1", queue="Q staged", tag="old:")
     add(store, "a2", "b1")
-    assert ordered.claim_groups(store, wanted(), ORDERED, "", 100) == ([], None, True)
+    assert ordered.claim_groups(store, request(), ORDERED, "", 100) == ([], None, True)
     assert [ordered.regroup(store, ORDERED, lambda row: "tag:a") for _ in range(2)] == [True, False]
-    assert names(ordered.claim_groups(store, wanted(), ORDERED, "", 100).rows) == ["b1"]
-    assert ordered.claim_line(store, wanted(), ORDERED) == []
-    assert names(ordered.claim_groups(store, wanted(queue="Q staged"), ORDERED, "", 100).rows) == ["a1"]
+    assert names(ordered.claim_groups(store, request(), ORDERED, "", 100).rows) == ["b1"]
+    assert ordered.claim_run(store, request(), ORDERED) == []
+    assert names(ordered.claim_groups(store, request(queue="Q staged"), ORDERED, "", 100).rows) == ["a1"]
 
 
 def test_a_queue_of_one_group_has_one_reader_and_stops_at_a_retry(store):
     add(store, "a", "b", "c")
-    a, b = ordered.claim_line(store, wanted(count=2), ORDERED)
-    assert ordered.claim_line(store, wanted("two"), ORDERED) == []
+    a, b = ordered.claim_run(store, request(count=2), ORDERED)
+    assert ordered.claim_run(store, request("two"), ORDERED) == []
     release(store, [a])
     fail(store, [b], wait=3600)
-    assert names(ordered.claim_line(store, wanted("two"), ORDERED)) == ["a"]
+    assert names(ordered.claim_run(store, request("two"), ORDERED)) == ["a"]
 
 
 def test_rows_move_to_the_staged_ones_with_the_retries_in_their_place(store):
     add(store, "a", "b", "c")
     a, b = claim(store, count=2)
     fail(store, [b], wait=3600)
-    assert ordered.claim_to_move(store, wanted("two")) == []
+    assert ordered.claim_to_stage(store, request("two")) == []
     release(store, [a])
-    assert names(ordered.claim_to_move(store, wanted("two"))) == ["a", "b", "c"]
+    assert names(ordered.claim_to_stage(store, request("two"))) == ["a", "b", "c"]
 
 
 # Failures

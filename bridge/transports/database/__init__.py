@@ -16,14 +16,14 @@ class DatabaseQueue(Queue):
 
     def source(self, context: TransportContext) -> Source:
         """Reads a queue outside the store. One in the store is read together with its rule's retries."""
-        from bridge.transports.database.deliveries import Reading
-        from bridge.transports.database.ordered import MovingSource
+        from bridge.transports.database.deliveries import ReadOptions
+        from bridge.transports.database.ordered import StagingSource
         from bridge.transports.database.source import RowSource
 
         assert context.databases
         in_order, runs_code = context.exclusive, context.runs_code and not context.exclusive
-        reading = Reading(self.name, self.label, in_store=False, in_order=in_order, runs_code=runs_code)
-        kind = MovingSource if in_order else RowSource
+        reading = ReadOptions(self.name, self.label, in_store=False, in_order=in_order, runs_code=runs_code)
+        kind = StagingSource if in_order else RowSource
         return kind(context.databases.lease(self.url), reading, context.poll_every)
 
     def destination(self, context: TransportContext) -> Destination:

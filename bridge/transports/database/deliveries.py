@@ -11,15 +11,15 @@ from bridge.contracts import Delivery
 from bridge.errors import Reject
 from bridge.message import Failure, Message, Origin, from_millis
 from bridge.store import rows
-from bridge.store.claims import CRASHES, CREATED_AT, FINGERPRINT, HISTORY, ID, PARAMETERS, Claimed
+from bridge.store.claims import CRASHES, CREATED_AT, FINGERPRINT, HISTORY, ID, PARAMETERS, ClaimedRow
 from bridge.store.failures import MAX_CRASHES, read_history
 
-_NO_PAST = Claimed(0, 0, 0, 0, None, None, None, None, None)
+_NO_PAST = ClaimedRow(0, 0, 0, 0, None, None, None, None, None)
 _USUAL_LENGTH = HISTORY + 1
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """Which rows a source reads, and for what kind of rule."""
 
     queue: str
@@ -31,8 +31,8 @@ class Reading:
     shows_failure: bool = False  # a task is told why the last try failed; a copy stays as it was
 
 
-def past_of(delivery: Delivery) -> Claimed:
-    return Claimed(*delivery.handle[ID:]) if isinstance(delivery.handle, sa.Row) else _NO_PAST
+def past_of(delivery: Delivery) -> ClaimedRow:
+    return ClaimedRow(*delivery.handle[ID:]) if isinstance(delivery.handle, sa.Row) else _NO_PAST
 
 
 def fingerprint_of(delivery: Delivery) -> bytes:
@@ -51,7 +51,7 @@ def is_suspect(row: Any) -> bool:
     return bool(row[CRASHES]) and last_kind(row[HISTORY]) != "crashed"
 
 
-def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) -> list[Delivery]:
+def to_deliveries(claimed: Sequence[Any], reading: ReadOptions, database_id: str) -> list[Delivery]:
     deliveries = []
     for row in claimed:
         message, error = rows.decode(row)
@@ -61,7 +61,7 @@ def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) ->
         delivery = Delivery(message, row, size, f"{database_id} {row[ID]} {row[CREATED_AT]}", error)
         if row[CRASHES] or row[HISTORY] or len(row) > _USUAL_LENGTH:
             try:
-                _recall_past(delivery, Claimed(*row[ID:]), reading, database_id)
+                _recall_past(delivery, ClaimedRow(*row[ID:]), reading, database_id)
             except (ValueError, TypeError, ArithmeticError) as cause:
                 delivery.error = Reject(f"the row's record of earlier tries cannot be read: {cause}")
         if (fingerprint := row[FINGERPRINT]) and type(fingerprint) is bytes and not reading.dead:
@@ -71,13 +71,13 @@ def to_deliveries(claimed: Sequence[Any], reading: Reading, database_id: str) ->
     return deliveries
 
 
-def failure_of(past: Claimed) -> Failure | None:
+def failure_of(past: ClaimedRow) -> Failure | None:
     if past.error is None or past.failed_at is None:
         return None
     return Failure(past.rule or "", past.error, past.attempts, from_millis(past.failed_at))
 
 
-def _recall_past(delivery: Delivery, past: Claimed, reading: Reading, database_id: str) -> None:
+def _recall_past(delivery: Delivery, past: ClaimedRow, reading: ReadOptions, database_id: str) -> None:
     message = delivery.message
     delivery.crashes, delivery.was_blamed = past.crashes, last_kind(past.history) == "unavailable"
     if reading.dead:

@@ -10,27 +10,27 @@ from typing import Any
 from bridge.contracts import Delivery
 from bridge.errors import Unavailable
 from bridge.store import claims, ordered
-from bridge.store.claims import ID, Wanted
+from bridge.store.claims import ID, ClaimRequest
 from bridge.store.failures import FailedAttempt
-from bridge.store.ordered import Lanes
+from bridge.store.ordered import RuleQueues
 from bridge.transports.database.grouping import Grouping
 from bridge.transports.database.source import RowSource
 
 FINISH_WITHIN = 0.02  # seconds that a finished row waits to be deleted together with the next ones
 
 
-class MovingSource(RowSource):
+class StagingSource(RowSource):
     """For the intake of an ordered rule. It also gives the rows that wait for their time, in their place."""
 
-    def claim(self, wanted: Wanted) -> list[Any]:
-        return ordered.claim_to_move(self.database, wanted)
+    def claim(self, request: ClaimRequest) -> list[Any]:
+        return ordered.claim_to_stage(self.database, request)
 
 
 @dataclass(kw_only=True)
 class _Ordered(RowSource):
-    """Reads one of the rule's two `lanes`. A row of the queue itself waits for the staged rows of its group."""
+    """Reads one of the rule's two `queues`. A row of the queue itself waits for the staged rows of its group."""
 
-    lanes: Lanes
+    queues: RuleQueues
     grouping: Grouping | None = None
 
     def _forget(self, ids: Sequence[int]) -> None:
@@ -59,11 +59,11 @@ class GroupSource(_Ordered):
     _start = ""
     _found = False
     _scanned = 0  # groups passed since the last find
-    _may_have_strays = True
+    _must_regroup = True
 
     def open(self, wake: Callable[[], None]) -> None:
         super().open(wake)
-        self._may_have_strays = True
+        self._must_regroup = True
 
     @property
     def can_skip(self) -> bool:
@@ -82,17 +82,17 @@ class GroupSource(_Ordered):
     def rewind(self) -> None:
         self._start, self._hinted = "", True
 
-    def claim(self, wanted: Wanted) -> list[Any]:
-        if self._may_have_strays and self.grouping:
-            self._may_have_strays = ordered.regroup(self.database, self.lanes, self.grouping.key_of_row)
-            if self._may_have_strays:
+    def claim(self, request: ClaimRequest) -> list[Any]:
+        if self._must_regroup and self.grouping:
+            self._must_regroup = ordered.regroup(self.database, self.queues, self.grouping.key_of_row)
+            if self._must_regroup:
                 return self._come_again()
-        groups = wanted.count + 64 + min(self._scanned, 5000)  # hurry through long runs of groups that wait
+        groups = request.count + 64 + min(self._scanned, 5000)  # hurry through long runs of groups that wait
         from_the_top = not self._start
-        claimed, following, self._may_have_strays = ordered.claim_groups(
-            self.database, wanted, self.lanes, self._start, groups
+        claimed, following, self._must_regroup = ordered.claim_groups(
+            self.database, request, self.queues, self._start, groups
         )
-        if self._may_have_strays:
+        if self._must_regroup:
             return self._come_again()
         self._start = following or ""
         self._scanned = 0 if claimed or following is None else self._scanned + groups
@@ -114,7 +114,7 @@ class GroupSource(_Ordered):
         self._found = True
 
 
-class LineSource(_Ordered):
+class SingleGroupSource(_Ordered):
     """One group. Claims a run of rows, and gives them out one by one."""
 
     def __post_init__(self) -> None:
@@ -135,8 +135,8 @@ class LineSource(_Ordered):
         self._out = bool(self._run)
         return [self._run.popleft()] if self._run else []
 
-    def claim(self, wanted: Wanted) -> list[Any]:
-        return ordered.claim_line(self.database, wanted, self.lanes)
+    def claim(self, request: ClaimRequest) -> list[Any]:
+        return ordered.claim_run(self.database, request, self.queues)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         self._finished += [delivery.handle[ID] for delivery in deliveries]

@@ -30,7 +30,7 @@ class RetryRows:
         with self.database.transaction() as connection:
             new = self._lack_rows(connection, [delivery for delivery, _ in failed])
             enqueue.add_failed(connection, compress(parked, new))
-        self.source.expect([verdict.wait for _, verdict in failed])
+        self.source.expect([attempt.wait for _, attempt in failed])
         return new
 
     def add_untried(self, deliveries: Sequence[Delivery]) -> list[bool]:

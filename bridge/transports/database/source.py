@@ -10,17 +10,17 @@ from typing import Any
 from bridge.contracts import Delivery, Source
 from bridge.errors import BridgeError, Down, Reject, Unavailable
 from bridge.store import claims, counts
-from bridge.store.claims import ID, Wanted
+from bridge.store.claims import ID, ClaimRequest
 from bridge.store.failures import FailedAttempt
 from bridge.store.lease import Lease
-from bridge.store.signals import Reader
-from bridge.transports.database.deliveries import Reading, fingerprint_of, is_suspect, past_of, to_deliveries
+from bridge.store.signals import Waiter
+from bridge.transports.database.deliveries import ReadOptions, fingerprint_of, is_suspect, past_of, to_deliveries
 
 NO_LIMIT = 2**31 - 1
 LAST_ROW = 2**63 - 1
 # Seconds between looks for claims that we do not know of. A claim whose connection broke can commit late, and a
 # restore brings back old ones.
-DOUBT_EVERY = 5.0
+RECONCILE_EVERY = 5.0
 LOOK_BACK = 20_000  # ids; a row can commit after later ones
 
 
@@ -29,7 +29,7 @@ class RowSource(Source):
     """Claims the oldest ready rows, in any number at once. Subclasses claim in order."""
 
     lease: Lease
-    reading: Reading
+    reading: ReadOptions
     poll: float = 1.0
     max_age: float | None = None  # older rows are left for the sweep that expires them
     soon: float = 0.0  # a row due within this time still counts as work left
@@ -37,7 +37,7 @@ class RowSource(Source):
     def __post_init__(self) -> None:
         self.database = self.lease.database
         self.queue = self.reading.queue
-        self._reader: Reader | None = None
+        self._reader: Waiter | None = None
         self._token: str | None = None
         self._mine: set[int] = set()
         self._hinted = True
@@ -51,14 +51,14 @@ class RowSource(Source):
     def open(self, wake: Callable[[], None]) -> None:
         self._token = self.lease.current()
         self._in_doubt = self.lease.inherit(self.queue, self.reading.dead)
-        self._has_doubted, self._doubt_at = False, time.monotonic() + DOUBT_EVERY
+        self._has_doubted, self._doubt_at = False, time.monotonic() + RECONCILE_EVERY
 
         def hint() -> None:
             self._hinted = True
             wake()
 
         self._hinted, self._rewind_at = True, 0
-        self._reader = Reader(self.queue, self.reading.dead, self.poll, hint)
+        self._reader = Waiter(self.queue, self.reading.dead, self.poll, hint)
         self.database.signals.add(self._reader)
         self.database.signals.on_due(0)
 
@@ -102,7 +102,7 @@ class RowSource(Source):
 
     def _next_rows(self, count: int, size: int) -> list[Any]:
         if time.monotonic() > self._doubt_at:
-            self._doubt_at = time.monotonic() + DOUBT_EVERY
+            self._doubt_at = time.monotonic() + RECONCILE_EVERY
             with self._asking() as token, self.database.connect() as connection:
                 if claims.has_others(connection, token, self.queue, self._mine, dead=self.reading.dead):
                     self._in_doubt = self._hinted = True
@@ -114,7 +114,7 @@ class RowSource(Source):
                 self._release_all_but(self._mine)
             max_age = int((self.max_age or NO_LIMIT) * 1000)
             max_crashes = 0 if self.reading.runs_code and self.lease.alone.locked() else NO_LIMIT
-            claimed = self.claim(Wanted(self.queue, token, min(count, self._limit), size, max_age, max_crashes))
+            claimed = self.claim(ClaimRequest(self.queue, token, min(count, self._limit), size, max_age, max_crashes))
         known = len(self._mine)
         self._mine.update(row[ID] for row in claimed)
         if len(self._mine) < known + len(claimed):  # acknowledging the old delivery would delete the new row
@@ -122,12 +122,12 @@ class RowSource(Source):
         self._hinted |= bool(claimed)
         return self._isolate(claimed) if self.reading.runs_code and claimed else claimed
 
-    def claim(self, wanted: Wanted) -> list[Any]:
+    def claim(self, request: ClaimRequest) -> list[Any]:
         # Deleted rows linger in PostgreSQL's index until a vacuum, so most claims start close behind the last one.
         if time.monotonic() > self._rewind_at:
             self._after, self._rewind_at = 0, time.monotonic() + 1
         with self.database.write() as connection:
-            claimed = claims.claim_oldest(connection, wanted._replace(after=self._after), dead=self.reading.dead)
+            claimed = claims.claim_oldest(connection, request._replace(after=self._after), dead=self.reading.dead)
         if claimed and not self.reading.in_order:
             self._after = claimed[0][ID] - LOOK_BACK
         elif self._after > 0:
@@ -169,7 +169,7 @@ class RowSource(Source):
         """A suspect among them is cleared, or no other row could be tried beside it."""
         if (row := self._suspect) in [delivery.handle[ID] for delivery in deliveries]:
             with self._asking() as token, self.database.write() as connection:
-                claims.acquit(connection, token, self.queue, row or 0)
+                claims.clear_crashes(connection, token, self.queue, row or 0)
             self._suspect = None
             self.lease.alone.release()
 
@@ -188,7 +188,7 @@ class RowSource(Source):
         with self._asking(passing=Reject) as token, self.database.transaction() as connection:
             changed = claims.fail(connection, token, self.queue, changes)
         self._forget([row for row, _ in changes])
-        self.expect([verdict.wait for _, verdict in failed])
+        self.expect([attempt.wait for _, attempt in failed])
         return changed
 
     def expect(self, waits: Collection[float | None]) -> None:

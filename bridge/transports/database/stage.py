@@ -18,7 +18,7 @@ _PAST = "state", "cause", "attempts", "due_at", "rule", "error", "detail", "fail
 _NO_PAST = "ready", None, 0, None, None, None, None, None, None
 
 
-class Stage(RowDestination):
+class StagingDestination(RowDestination):
     """Where a rule's intake puts messages that need the store's order or clocks. Takes none while it holds `limit`.
 
     A staged row keeps its delivery's key, so a database queue gets one copy even of a message that was staged twice.
