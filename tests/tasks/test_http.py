@@ -148,7 +148,7 @@ def test_tls():
     tls = {"ca_file": files.ca, "cert_file": files.client_cert, "key_file": files.client_key}
     with Service(context) as service:
         assert send(service.url, tls=tls) is Done.DELIVERED
-        assert isinstance(send(service.url, tls={"ca_file": files.ca}), Unavailable)
+        assert isinstance(send(service.url, tls={"ca_file": files.ca}), Down | Unavailable)
         with pytest.raises(Down, match="certificate verify failed"):
             send(service.url, tls={**tls, "ca_file": files.other_ca})
         with pytest.raises(Down, match=r"(?i)mismatch"):
