@@ -7,10 +7,11 @@ from contextlib import ExitStack
 import psutil
 
 from bridge.contracts import WINDOW_BYTES
+from bridge.transports.context import TransportContext
 from tests.across.places import numbered, row_when, rule, through
 from tests.brokers import Proxy
 from tests.support import eventually, make_queue, reading
-from tests.transports.test_amqp import broker_setting
+from tests.transports.test_rabbitmq import broker_setting
 
 BEATING = ("activemq", "artemis", "rabbitmq")
 
@@ -121,7 +122,7 @@ def test_a_message_near_its_delivery_limit_is_secured_and_spends_no_attempt(site
     quorum.client.send(name, [b"worn"])
     theirs = make_queue(quorum.client.url, name)
     for _ in range(15):
-        with reading(theirs.source()) as take:
+        with reading(theirs.source(TransportContext())) as take:
             take(1)
     site.write(
         "tasks.py",
@@ -138,7 +139,7 @@ def test_a_message_near_its_delivery_limit_is_secured_and_spends_no_attempt(site
     site.configure(rule("work", quorum.table(name), task={"python": "tasks:handle"}))
     instance = site.start()
     site.until("work", state="outage", in_store=1, dead=0, retrying=0)
-    assert instance.stop() == 0 and theirs.probe() == 0
+    assert instance.stop() == 0 and theirs.probe(TransportContext()) == 0
     site.write("up", "")
     site.drain()
     assert site.lines("runs") == ["worn 1 {}"]

@@ -9,10 +9,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bridge import Message, Origin
+from bridge.testing import exact
+from bridge.transports.context import TransportContext
 from tests.across.places import rule
 from tests.clients import Plain
 from tests.support import make_queue, reading
-from tests.transports.test_amqp_mapping import exact, messages, texts, values
+from tests.transports.test_rabbitmq_mapping import messages, texts, values
 
 # Each means something to one of the brokers, or to the bridge.
 NAMES = [
@@ -55,7 +57,7 @@ def ring(site, at, name):
 def test_any_message_comes_back_equal(site, ring, rabbitmq, name, stomp):
     ring(stomp)
     site.start()
-    end = make_queue(rabbitmq.url, name + "END").source()
+    end = make_queue(rabbitmq.url, name + "END").source(TransportContext())
     with site.api() as bridge, reading(end) as take:
 
         @settings(max_examples=30 if stomp == "activemq" else 15)

@@ -24,7 +24,7 @@ from bridge.transports.rabbitmq.queues import lock
 from tests.brokers import Proxy, certificates
 from tests.brokers.base import free_port
 from tests.support import eventually, hand_over, make_queue, reading
-from tests.transports.test_amqp_mapping import exact, messages, stamped, with_table
+from tests.transports.test_rabbitmq_mapping import exact, messages, stamped, with_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*BlockingConnection")
 both_types = pytest.mark.parametrize("kind", ["classic", "quorum"])
