@@ -15,10 +15,9 @@ from bridge.engine.retry_store import RetryStore
 from bridge.engine.schedule import RateLimiter, Schedule
 from bridge.engine.stats import RuleStats
 from bridge.steps import Stepped
-from bridge.store.ordered import RuleQueues
 from bridge.tasks import Task
 from bridge.transports.context import TransportContext
-from bridge.transports.database.grouping import Grouping
+from bridge.transports.database.options import Grouping, ReadOptions
 from bridge.transports.database.rule_rows import RuleRows
 from bridge.transports.kit.writer import Writer
 
@@ -87,12 +86,11 @@ class Planner:
         return [first, main] if stages else [main]
 
     def _rows(self, rule: Rule) -> RuleRows:
-        settings, grouping = rule.settings, _grouping(rule)
-        return RuleRows(
-            self.lease,
-            RuleQueues(rule.queue, staged(rule.queue), grouping.tag if grouping else ""),
+        settings = rule.settings
+        options = ReadOptions(
+            rule.queue,
             label=rule.source.label if rule.source else rule.queue,
-            grouping=grouping,
+            grouping=_grouping(rule),
             in_order=settings.mode != "shared",
             runs_code=rule.runs_code,
             shows_failure=isinstance(rule.target, Task),
@@ -100,8 +98,8 @@ class Planner:
             max_age=rule.source.expire_after if rule.source else None,
             # A drain waits for a retry that is about to be due, unless that could go on for ever.
             soon=0.5 if self.drain and settings.retry.attempts != "unlimited" else 0,
-            dedupe_window=self.config.store.dedupe_window,
         )
+        return RuleRows(self.lease, options, staged(rule.queue), self.config.store.dedupe_window)
 
     def _writer(self, rule: Rule, single: bool) -> Writer | Stepped:
         consumers = 1 if single else rule.settings.consumers

@@ -73,7 +73,7 @@ def reconcile(
                 told.append((status, condition))
                 if to:
                     since = from_millis(row.raised_at) if row else datetime.now(UTC)
-                    enqueue.add(database, connection, [rows.encode(to, _message(status, condition, since))])
+                    enqueue.add(connection, [rows.encode(to, _message(status, condition, since))])
     database.signals.send([to] if to else [])
     return told
 

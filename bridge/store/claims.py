@@ -1,6 +1,7 @@
 """Claims rows under a lease, and settles them only while the claim still stands."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from bridge.store import rows
+from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
 from bridge.store.schema import (
     among,
@@ -110,18 +112,6 @@ class ClaimRequest(NamedTuple):
     after: int = 0
 
 
-def claim_oldest(connection: sa.Connection, request: ClaimRequest, *, dead: bool = False) -> list[Any]:
-    return in_order(connection.execute(_claim_oldest(dead), request._asdict()).all())
-
-
-def nearest(connection: sa.Connection, queue: str, start: int, *, backward: bool, dead: bool) -> int | None:
-    """The first row that could be claimed, going forward or backward from the row number `start`."""
-    side, order = (m.c.id <= start, sa.desc) if backward else (m.c.id >= start, sa.asc)
-    select = sa.select(m.c.id).where(_is_free(m, dead), side).order_by(order(m.c.queue), order(m.c.id))
-    found: int | None = connection.scalar(select.limit(1), {"queue_name": queue})
-    return found
-
-
 def in_order(claimed: Iterable[Any]) -> list[Any]:
     return sorted(claimed, key=itemgetter(ID))  # RETURNING promises no order
 
@@ -134,63 +124,90 @@ _FINISH = sa.delete(m).where(_MINE)
 _RELEASE = sa.update(m).where(_MINE).values(claim=None)
 _STILL_MINE = sa.select(m.c.id).where(_MINE).with_for_update()
 _FAIL = sa.update(m).where(m.c.id == bindparam("row"), claimed_by(TOKEN)).values(claim=None, **FAILED)
-
-
-def _bound(token: str, queue: str, ids: Iterable[int]) -> dict[str, str]:
-    return {"token": token, "queue_name": queue, "ids": id_list(ids)}
-
-
-def finish(connection: sa.Connection, token: str, queue: str, ids: Iterable[int]) -> None:
-    connection.execute(_FINISH, _bound(token, queue, ids))
-
-
-def release(connection: sa.Connection, token: str, queue: str, ids: Iterable[int]) -> None:
-    connection.execute(_RELEASE, _bound(token, queue, ids))
+_CLEAR_CRASHES = sa.update(m).where(_MINE).values(crashes=0)
 
 
 @cache
 def _others(dead: bool) -> tuple[sa.Select[Any], sa.Update]:
+    """The statements that find and that release a lease's claims on a queue, apart from the listed rows."""
     chosen = sa.and_(_OTHERS, ~not_dead() if dead else not_dead())
     return sa.select(sa.exists().where(chosen)), sa.update(m).where(chosen).values(claim=None)
 
 
-def has_others(connection: sa.Connection, token: str, queue: str, kept: Iterable[int], *, dead: bool) -> bool:
-    """Would `release_others` find any? Asking needs no lock."""
-    return bool(connection.scalar(_others(dead)[0], _bound(token, queue, kept)))
+@dataclass(frozen=True)
+class Claims:
+    """One lease's claims on the live rows of one queue, or on its dead letters. It changes no other's rows."""
 
+    database: Database
+    queue: str
+    token: str
+    dead: bool = False
 
-def release_others(connection: sa.Connection, token: str, queue: str, kept: Iterable[int], *, dead: bool) -> int:
-    """Hands back this instance's claims on the queue, including any whose answer never arrived."""
-    return connection.execute(_others(dead)[1], _bound(token, queue, kept)).rowcount
+    def _bound(self, ids: Iterable[int]) -> dict[str, str]:
+        return {"token": self.token, "queue_name": self.queue, "ids": id_list(ids)}
 
+    def _write(self, statement: sa.Update | sa.Delete, ids: Iterable[int], *, reserved: bool = False) -> int:
+        with self.database.write(reserved=reserved) as connection:
+            return connection.execute(statement, self._bound(ids)).rowcount
 
-def fail(connection: sa.Connection, token: str, queue: str, failed: Sequence[tuple[int, dict[str, Any]]]) -> list[bool]:
-    """Turns claimed rows into retries or dead letters, each by the values from `FailedAttempt.columns`.
+    def _scalar(self, select: sa.Select[Any], arguments: dict[str, str] | None = None) -> Any:
+        with self.database.connect() as connection:
+            return connection.scalar(select, arguments)
 
-    Tells for each whether its claim still stood. Call it in a transaction.
-    """
-    mine = set(connection.scalars(_STILL_MINE, _bound(token, queue, (row for row, _ in failed))))
-    if mine:
-        connection.execute(_FAIL, [{"row": row, "token": token, **columns} for row, columns in failed if row in mine])
-    return [row in mine for row, _ in failed]
+    def claim_oldest(self, request: ClaimRequest) -> list[Any]:
+        with self.database.write() as connection:
+            return in_order(connection.execute(_claim_oldest(self.dead), request._asdict()).all())
+
+    def finish(self, ids: Iterable[int]) -> None:
+        self._write(_FINISH, ids)
+
+    def release(self, ids: Iterable[int]) -> None:
+        self._write(_RELEASE, ids)
+
+    def clear_crashes(self, ids: Iterable[int]) -> None:
+        """These rows have run and the instance is still alive, so they did not cause the earlier deaths."""
+        self._write(_CLEAR_CRASHES, ids)
+
+    def has_others(self, kept: Iterable[int]) -> bool:
+        """Would `release_others` find any? Asking needs no write lock."""
+        return bool(self._scalar(_others(self.dead)[0], self._bound(kept)))
+
+    def release_others(self, kept: Iterable[int], *, reserved: bool = False) -> int:
+        """Releases all claims but these, including any whose answer never arrived. Returns how many."""
+        return self._write(_others(self.dead)[1], kept, reserved=reserved)
+
+    def fail(self, failed: Sequence[tuple[int, dict[str, Any]]]) -> list[bool]:
+        """Turns claimed rows into retries or dead letters, each by the values from `FailedAttempt.columns`.
+
+        Tells for each whether its claim still stood.
+        """
+        with self.database.transaction() as connection:
+            mine = set(connection.scalars(_STILL_MINE, self._bound(row for row, _ in failed)))
+            if changes := [{"row": row, "token": self.token, **columns} for row, columns in failed if row in mine]:
+                connection.execute(_FAIL, changes)
+        return [row in mine for row, _ in failed]
+
+    def nearest(self, start: int, *, backward: bool) -> int | None:
+        """The first row that could be claimed, going forward or backward from the row number `start`."""
+        side, order = (m.c.id <= start, sa.desc) if backward else (m.c.id >= start, sa.asc)
+        select = sa.select(m.c.id).where(_is_free(m, self.dead), side).order_by(order(m.c.queue), order(m.c.id))
+        found: int | None = self._scalar(select.limit(1), {"queue_name": self.queue})
+        return found
+
+    def has_work(self, soon: float, *, ordered: bool) -> bool:
+        """Is a row claimed by anyone, due within `soon` seconds, or ready?
+
+        If `ordered`, ready rows do not count: they may stand behind a retry, which only an attempt to claim shows.
+        """
+        here = m.c.queue == self.queue
+        if self.dead:
+            return bool(self._scalar(sa.select(sa.exists().where(here, in_state("dead")))))
+        kinds = [m.c.claim.is_not(None) & not_dead(), m.c.due_at <= now + int(soon * 1000)]
+        if not ordered:
+            kinds.append(is_ready())
+        return bool(self._scalar(sa.select(sa.or_(*(sa.exists().where(here, kind) for kind in kinds)))))
 
 
 def others_at_work(connection: sa.Connection, token: str, queue: str) -> bool:
     theirs = sa.exists().where(m.c.queue == queue, m.c.claim != token, not_dead())
     return bool(connection.scalar(sa.select(theirs)))
-
-
-def clear_crashes(connection: sa.Connection, token: str, queue: str, row: int) -> None:
-    """It has run, and the instance lived."""
-    connection.execute(sa.update(m).where(_MINE).values(crashes=0), _bound(token, queue, [row]))
-
-
-def has_work(connection: sa.Connection, queue: str, *, dead: bool, soon: float, ordered: bool) -> bool:
-    """Is a row in work anywhere, or due within `soon` seconds? In order, a ready row may be blocked: claim to know."""
-    here = m.c.queue == queue
-    if dead:
-        return bool(connection.scalar(sa.select(sa.exists().where(here, in_state("dead")))))
-    kinds = [m.c.claim.is_not(None) & not_dead(), m.c.due_at <= now + int(soon * 1000)]
-    if not ordered:
-        kinds.append(is_ready())
-    return bool(connection.scalar(sa.select(sa.or_(*(sa.exists().where(here, kind) for kind in kinds)))))

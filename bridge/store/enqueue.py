@@ -12,7 +12,6 @@ import sqlalchemy as sa
 
 from bridge.contracts import Delivery, digest
 from bridge.store import rows
-from bridge.store.database import Database
 from bridge.store.dialect import Dialect, dialect_of, driver_of
 from bridge.store.schema import CLOCK, messages, now, receipts
 
@@ -156,10 +155,10 @@ def contents_of(connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes,
     return {key: content for key, content in found}  # noqa: C416
 
 
-def add(database: Database, connection: sa.Connection, encoded: Sequence[tuple[Any, ...]], *more: str) -> None:
+def add(connection: sa.Connection, encoded: Sequence[tuple[Any, ...]], *more: str) -> None:
     """Inserts rows from `rows.encode`, with any `more` columns. The caller signals their queues after the commit."""
     if encoded:
-        database.dialect.bulk_insert(driver_of(connection), messages, rows.COLUMNS + more, encoded)
+        dialect_of(connection).bulk_insert(driver_of(connection), messages, rows.COLUMNS + more, encoded)
 
 
 def add_failed(connection: sa.Connection, failed: Iterable[tuple[tuple[Any, ...], dict[str, Any]]]) -> None:

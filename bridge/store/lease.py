@@ -12,7 +12,8 @@ import sqlalchemy as sa
 
 from bridge.common import log
 from bridge.errors import BridgeError, Unavailable
-from bridge.store import claims, upgrade
+from bridge.store import upgrade
+from bridge.store.claims import Claims
 from bridge.store.database import Database
 from bridge.store.processes import has_died, this_machine
 from bridge.store.rows import storable
@@ -44,7 +45,7 @@ class Lease:
         self.seconds = seconds
         self.token: str | None = None  # a new one after each loss
         self.fault: str | None = None  # why the last renewal failed
-        self.alone = threading.Lock()  # held while a row runs that may have killed an instance
+        self.suspect_lock = threading.Lock()  # held while a row runs that may have killed an instance
         self.tried = threading.Event()
         self._stopped = threading.Event()
         self._disturbed_at = 0.0
@@ -81,8 +82,7 @@ class Lease:
     def _release_abandoned(self) -> None:
         with self._abandoned_lock, suppress(BridgeError):  # a full disk may refuse this and still allow a renewal
             for queue, dead in list(self._abandoned):
-                with self.database.write(reserved=True) as connection:
-                    claims.release_others(connection, self.token or "", queue, (), dead=dead)
+                Claims(self.database, queue, self.token or "", dead).release_others((), reserved=True)
                 self._abandoned.remove((queue, dead))
 
     def stop(self) -> None:

@@ -10,7 +10,7 @@ import pytest
 from bridge import Message
 from bridge.contracts import Delivery
 from bridge.store.lease import Lease
-from bridge.transports.database.deliveries import ReadOptions
+from bridge.transports.database.options import ReadOptions
 from bridge.transports.database.retries import RetryRows
 from bridge.transports.database.source import RowSource
 from tests.engine.flows import numbered, seen, task_rule, tries, write_task

@@ -34,7 +34,7 @@ FAULTS = {
     ),
     "new subscription": (
         r"promise 1: events-.* is lost",
-        ("transports/database/topic.py", "in self.other_routes(connection)", "in ()"),
+        ("transports/database/topic.py", "= self.other_routes(connection)", "= ()"),
     ),
     "restored claim": (
         r"promise 5: .* still waits",

@@ -11,7 +11,6 @@ from bridge.errors import Reject
 from bridge.store import (
     alerts,
     browse,
-    claims,
     counts,
     enqueue,
     handover,
@@ -25,7 +24,7 @@ from bridge.store import (
     watch,
 )
 from bridge.store.browse import Selection
-from bridge.store.claims import ID, ClaimRequest
+from bridge.store.claims import ID, ClaimRequest, Claims
 from bridge.store.database import Database
 from bridge.store.failures import FailedAttempt, read_history
 from bridge.store.lease import Lease
@@ -77,7 +76,7 @@ def add(database, *names, queue="Q", tag=None):
     """Each name is a message's id and its body. Its first letter is its group."""
     messages = [Message(name.encode(), id=name, group=name[0]) for name in names]
     with database.transaction() as connection:
-        enqueue.add(database, connection, [rows.encode(queue, m, tag and tag + m.group) for m in messages])
+        enqueue.add(connection, [rows.encode(queue, m, tag and tag + m.group) for m in messages])
 
 
 def request(token="one", count=100, *, queue="Q", size=PLENTY, max_age=PLENTY * 1000, max_crashes=PLENTY):
@@ -85,41 +84,35 @@ def request(token="one", count=100, *, queue="Q", size=PLENTY, max_age=PLENTY * 
 
 
 def claim(database, *arguments, dead=False, **options):
-    with database.write() as connection:
-        return claims.claim_oldest(connection, request(*arguments, **options), dead=dead)
+    asked = request(*arguments, **options)
+    return Claims(database, asked.queue_name, asked.token, dead).claim_oldest(asked)
 
 
 def finish(database, claimed, token="one", queue="Q"):
-    with database.write() as connection:
-        claims.finish(connection, token, queue, ids(claimed))
+    Claims(database, queue, token).finish(ids(claimed))
 
 
 def release(database, claimed, token="one", queue="Q"):
-    with database.write() as connection:
-        claims.release(connection, token, queue, ids(claimed))
+    Claims(database, queue, token).release(ids(claimed))
 
 
-def release_others(database, kept, token="one"):
+def release_others(database, kept):
     """Returns whether there were any, and how many were released."""
-    with database.write() as connection:
-        found = claims.has_others(connection, token, "Q", ids(kept), dead=False)
-        return found, claims.release_others(connection, token, "Q", ids(kept), dead=False)
+    claims = Claims(database, "Q", "one")
+    return claims.has_others(ids(kept)), claims.release_others(ids(kept))
 
 
 def fail(database, claimed, wait=None, error="no 1234", token="one"):
     failed = [(row, FailedAttempt("rule", error, wait).columns(b"k" * 16)) for row in ids(claimed)]
-    with database.transaction() as connection:
-        return claims.fail(connection, token, "Q", failed)
+    return Claims(database, "Q", token).fail(failed)
 
 
 def nearest(database, start, *, backward):
-    with database.connect() as connection:
-        return claims.nearest(connection, "Q", start, backward=backward, dead=False)
+    return Claims(database, "Q", "one").nearest(start, backward=backward)
 
 
 def has_work(database, soon=0.0):
-    with database.connect() as connection:
-        return claims.has_work(connection, "Q", dead=False, soon=soon, ordered=False)
+    return Claims(database, "Q", "one").has_work(soon, ordered=False)
 
 
 def first_times(database, keys, keep=60, contents=None):
@@ -153,7 +146,7 @@ def test_a_message_comes_back_as_it_went_in(store):
         Message(None, id="nul \0 inside", group="g" * 5000),
     ]
     with store.transaction() as connection:
-        enqueue.add(store, connection, [rows.encode("Q", message) for message in sent])
+        enqueue.add(connection, [rows.encode("Q", message) for message in sent])
     assert [rows.decode(row) for row in claim(store)] == [(message, None) for message in sent]
 
 
@@ -165,7 +158,7 @@ def test_many_rows_keep_their_order(store):
 def test_a_refused_row_rolls_back_its_batch_and_the_receipts(store):
     with pytest.raises(Reject, match="the database refused it"), store.transaction() as connection:
         enqueue.first_times(connection, [b"a" * 16], 60)
-        enqueue.add(store, connection, [rows.encode("Q", Message()), rows.encode(None, Message())])
+        enqueue.add(connection, [rows.encode("Q", Message()), rows.encode(None, Message())])
     assert totals(store) == (0, 0, 0) and first_times(store, [b"a" * 16]) == [True]
 
 

@@ -17,7 +17,7 @@ from bridge.store import lease as leases
 from bridge.store import watch
 from bridge.store.database import Database
 from bridge.store.lease import Lease
-from bridge.transports.database.deliveries import ReadOptions
+from bridge.transports.database.options import ReadOptions
 from bridge.transports.database.source import RowSource
 from tests.engine.flows import task_rule, write_task
 from tests.production.tools import tool
@@ -105,7 +105,7 @@ def test_an_old_acknowledgement_deletes_no_new_row_of_the_same_number(store_url,
         lease = Lease(database, "one", 3600)
         lease.start()
         stack.callback(lease.stop)
-        first, second = (RowSource(lease, ReadOptions(name, name), poll=0.05) for name in "AB")
+        first, second = (RowSource(lease, ReadOptions(name, name, poll_every=0.05)) for name in "AB")
         for source in first, second:
             source.open(lambda: None)
         backup = Backup(store_url, tmp_path)

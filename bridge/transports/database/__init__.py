@@ -4,8 +4,6 @@ from bridge.contracts import Destination, Source
 from bridge.transports.context import TransportContext
 from bridge.transports.queue import Capabilities, Queue
 
-__all__ = ["DatabaseQueue"]
-
 
 class DatabaseQueue(Queue):
     capabilities = Capabilities(identity=True, order=True, exclusive=True, groups=True, backlog=True, wake=True)
@@ -16,15 +14,13 @@ class DatabaseQueue(Queue):
 
     def source(self, context: TransportContext) -> Source:
         """Reads a queue outside the store. One in the store is read together with its rule's retries."""
-        from bridge.transports.database.deliveries import ReadOptions
-        from bridge.transports.database.ordered import StagingSource
+        from bridge.transports.database.options import ReadOptions
         from bridge.transports.database.source import RowSource
 
         assert context.databases
-        in_order, runs_code = context.exclusive, context.runs_code and not context.exclusive
-        reading = ReadOptions(self.name, self.label, in_store=False, in_order=in_order, runs_code=runs_code)
-        kind = StagingSource if in_order else RowSource
-        return kind(context.databases.lease(self.url), reading, context.poll_every)
+        ordered, runs_code, poll = context.exclusive, context.runs_code and not context.exclusive, context.poll_every
+        options = ReadOptions(self.name, self.label, poll, in_store=False, in_order=ordered, runs_code=runs_code)
+        return RowSource(context.databases.lease(self.url), options)
 
     def destination(self, context: TransportContext) -> Destination:
         from bridge.transports.database.destination import RowDestination

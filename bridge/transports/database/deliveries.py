@@ -1,34 +1,24 @@
-"""Claimed rows as deliveries, with what their past means for this try."""
+"""Turns claimed rows into deliveries, with what their earlier tries mean for this one."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from bridge.contracts import Delivery
 from bridge.errors import Reject
-from bridge.message import Failure, Message, Origin, from_millis
+from bridge.message import Failure, Origin, from_millis
 from bridge.store import rows
 from bridge.store.claims import CRASHES, CREATED_AT, FINGERPRINT, HISTORY, ID, PARAMETERS, ClaimedRow
-from bridge.store.failures import MAX_CRASHES, read_history
+from bridge.store.failures import MAX_CRASHES, FailedAttempt, read_history
+from bridge.transports.database.options import ReadOptions
 
 _NO_PAST = ClaimedRow(0, 0, 0, 0, None, None, None, None, None)
-_USUAL_LENGTH = HISTORY + 1
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """Which rows a source reads, and for what kind of rule."""
-
-    queue: str
-    label: str  # for `Origin.queue`
-    dead: bool = False
-    in_store: bool = True
-    in_order: bool = False  # the rule relies on the order of claims
-    runs_code: bool = False  # a message can crash the rule
-    shows_failure: bool = False  # a task is told why the last try failed; a copy stays as it was
+def row_ids(deliveries: Sequence[Delivery]) -> list[int]:
+    return [delivery.handle[ID] for delivery in deliveries]
 
 
 def past_of(delivery: Delivery) -> ClaimedRow:
@@ -40,64 +30,62 @@ def fingerprint_of(delivery: Delivery) -> bytes:
     return delivery.key + (delivery.former_identity or "").encode(errors="replace")
 
 
-def last_kind(history: str | None) -> str | None:
+def failure_columns(delivery: Delivery, attempt: FailedAttempt, *, with_history: bool = True) -> dict[str, Any]:
+    return attempt.columns(fingerprint_of(delivery), past_of(delivery).history if with_history else None)
+
+
+def _last_kind(history: str | None) -> str | None:
     """How the last try ended."""
-    tries = read_history(history)
-    return str(tries[-1]["kind"]) if tries else None
+    return str(tries[-1]["kind"]) if (tries := read_history(history)) else None
 
 
 def is_suspect(row: Any) -> bool:
-    """Was it in work when an instance died? A task process that dies is known by its message, and needs no search."""
-    return bool(row[CRASHES]) and last_kind(row[HISTORY]) != "crashed"
+    """Was it in work when an instance died? If only a task's process died, it is known which message it had."""
+    return bool(row[CRASHES]) and _last_kind(row[HISTORY]) != "crashed"
 
 
-def to_deliveries(claimed: Sequence[Any], reading: ReadOptions, database_id: str) -> list[Delivery]:
+def to_deliveries(claimed: Sequence[Any], options: ReadOptions, database_id: str) -> list[Delivery]:
     deliveries = []
     for row in claimed:
         message, error = rows.decode(row)
         if message.origin is None:
-            message.origin = Origin(reading.label, message.id, reading.queue)
+            message.origin = Origin(options.label, message.id, options.queue)
         size = len(message.body or b"") + len(row[PARAMETERS] or "")
         delivery = Delivery(message, row, size, f"{database_id} {row[ID]} {row[CREATED_AT]}", error)
-        if row[CRASHES] or row[HISTORY] or len(row) > _USUAL_LENGTH:
+        if row[CRASHES] or row[HISTORY] or len(row) > HISTORY + 1:  # a row that is claimed to be staged is longer
             try:
-                _recall_past(delivery, ClaimedRow(*row[ID:]), reading, database_id)
+                _apply_past(delivery, ClaimedRow(*row[ID:]), options, database_id)
             except (ValueError, TypeError, ArithmeticError) as cause:
                 delivery.error = Reject(f"the row's record of earlier tries cannot be read: {cause}")
-        if (fingerprint := row[FINGERPRINT]) and type(fingerprint) is bytes and not reading.dead:
+        if (fingerprint := row[FINGERPRINT]) and type(fingerprint) is bytes and not options.dead:
             delivery.fingerprint = fingerprint[:16]
             delivery.former_identity = fingerprint[16:].decode(errors="replace") or None
         deliveries.append(delivery)
     return deliveries
 
 
-def failure_of(past: ClaimedRow) -> Failure | None:
+def _failure_of(past: ClaimedRow) -> Failure | None:
     if past.error is None or past.failed_at is None:
         return None
     return Failure(past.rule or "", past.error, past.attempts, from_millis(past.failed_at))
 
 
-def _recall_past(delivery: Delivery, past: ClaimedRow, reading: ReadOptions, database_id: str) -> None:
-    message = delivery.message
-    delivery.crashes, delivery.was_blamed = past.crashes, last_kind(past.history) == "unavailable"
-    if reading.dead:
-        message.failure = failure_of(past)
-        _lift_expiry(message)
+def _apply_past(delivery: Delivery, past: ClaimedRow, options: ReadOptions, database_id: str) -> None:
+    message, is_replayed = delivery.message, past.history and not past.attempts
+    delivery.crashes, delivery.was_blamed = past.crashes, _last_kind(past.history) == "unavailable"
+    if (options.dead or is_replayed) and message.expires_at and message.expires_at.timestamp() <= time.time():
+        message.expires_at = None  # or it would become a dead letter again at once
+    if options.dead:
+        message.failure = _failure_of(past)
         return
-    if past.due_at and not past.attempts:  # when it falls due, that becomes its `created_at`; its identity must stay
+    if past.due_at and not past.attempts:  # its due time will become its `created_at`, and its identity must not change
         delivery.identity = f"{database_id} {past.id} {max(past.created_at, past.due_at)}"
     message.attempt = past.attempts + 1
-    if past.attempts and reading.shows_failure and message.failure is None:
-        message.failure = failure_of(past)
-    if past.history and not past.attempts:  # replayed: the operator has overruled both limits
+    if past.attempts and options.shows_failure and message.failure is None:
+        message.failure = _failure_of(past)
+    if is_replayed:  # the operator has overruled the limit on hops too
         message.hops = 0
-        _lift_expiry(message)
-    if past.crashes and reading.runs_code:
+    if past.crashes and options.runs_code:
         delivery.alone = True
         if past.crashes >= MAX_CRASHES:
             delivery.error = Reject(f"poison: the daemon died {past.crashes} times while it worked on this message")
-
-
-def _lift_expiry(message: Message) -> None:
-    if message.expires_at and message.expires_at.timestamp() <= time.time():
-        message.expires_at = None

@@ -5,24 +5,32 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any
 
+import sqlalchemy as sa
+
 from bridge.contracts import WINDOW, BatchRefused, Delivery, Done, Report
 from bridge.errors import BridgeError, DeliveryError, Down, Reject
-from bridge.message import Message
 from bridge.store import enqueue, rows
 from bridge.store.database import Database
 from bridge.transports.kit.blocking import BlockingDestination
 
 
-class RowDestination(BlockingDestination):
-    """One queue. `keep` is how long receipts last."""
+class Conflict(Reject):
+    """Two different messages came with one idempotency key."""
 
-    copies_once = True  # `insert` is one statement
+    def __init__(self) -> None:
+        super().__init__("this idempotency key was used before, for other content")
+
+
+class RowDestination(BlockingDestination):
+    """One queue. `keep` is how long receipts last. A subclass changes `encode` and `insert`."""
+
+    inserts_once = True  # `insert` makes one call of `enqueue.add`, and writes nothing else
+    unstorable: tuple[type[Exception], ...] = (ValueError, RecursionError)  # these errors are a message's own fault
+    refusal = "cannot be stored: {1}"  # given such an error's type and text
 
     def __init__(self, database: Database, queue: str, keep: float) -> None:
         super().__init__(consumers=1, batch=2000)
-        self.database = database
-        self.queue = queue
-        self.keep = keep
+        self.database, self.queue, self.keep = database, queue, keep
         self._encoded: dict[Delivery, Any] = {}
 
     def open(self, report: Report) -> None:
@@ -34,12 +42,9 @@ class RowDestination(BlockingDestination):
 
     def write(self, deliveries: Sequence[Delivery]) -> None:
         """Encodes on the caller's thread, while the database works on the batch before."""
-        with suppress(Reject, ValueError, RecursionError):  # `deliver` meets it again, and finds whose it is
-            self._encoded.update({delivery: self._prepare(delivery) for delivery in deliveries})
+        with suppress(Reject, *self.unstorable):  # `deliver` meets the error again, and reports it
+            self._encoded.update({delivery: self.encode(delivery) for delivery in deliveries})
         super().write(deliveries)
-
-    def _prepare(self, delivery: Delivery) -> tuple[Any, bytes | None]:
-        return self.encode(delivery.message), enqueue.receipt_of(self.queue, delivery)
 
     def recall(self) -> None:
         self._encoded.clear()
@@ -52,50 +57,40 @@ class RowDestination(BlockingDestination):
     def deliver(self, batch: list[Delivery], consumer: int) -> None:
         try:
             new = self.commit(batch)
-        except (Reject, ValueError, RecursionError) as error:
-            self.report(
-                batch, BatchRefused(error if isinstance(error, Reject) else Reject(f"cannot be stored: {error}"))
-            )
+        except Reject as error:
+            self.report(batch, BatchRefused(error))
         except BridgeError as error:
             self.report(batch, error if isinstance(error, DeliveryError) else Down(str(error)))
+        except self.unstorable as error:
+            self.report(batch, BatchRefused(Reject(self.refusal.format(type(error).__name__, error))))
         else:
-            if all(new):
-                return self.report(batch, Done.DELIVERED)
             self.report(list(compress(batch, new)), Done.DELIVERED)
-            self.report(list(compress(batch, (not is_new for is_new in new))), Done.DUPLICATE)
+            if not all(new):
+                self.report(list(compress(batch, (not is_new for is_new in new))), Done.DUPLICATE)
 
     def commit(self, batch: list[Delivery]) -> list[bool]:
         """Tells for each delivery whether it was new here."""
-        encoded, keys = zip(*[self._encoded.pop(each, None) or self._prepare(each) for each in batch], strict=True)
-        # One COPY is a transaction by itself, which saves two round trips.
-        is_one_copy = self.copies_once and self.database.dialect.bulk_insert_is_atomic and not any(keys)
-        with self.database.write() if is_one_copy else self.database.transaction() as connection:
-            new = self._first_times(connection, batch, keys)
+        encoded, keys = zip(*[self._encoded.pop(each, None) or self.encode(each) for each in batch], strict=True)
+        # Only posted messages have a content. If two of them share a key, the receipt gets that of the first.
+        contents = [(key, each.content) for each, key in zip(batch, keys, strict=True) if key and each.content]
+        # A lone statement needs no BEGIN and COMMIT, which saves two round trips.
+        is_lone = self.inserts_once and self.database.dialect.bulk_insert_is_atomic and not any(keys)
+        with self.database.write() if is_lone else self.database.transaction() as connection:
+            new = enqueue.first_times(connection, keys, self.keep, dict(reversed(contents)))
+            if contents and not all(new):
+                first = enqueue.contents_of(connection, [key for key, _ in contents])
+                if any((first.get(key) or content) != content for key, content in contents):
+                    raise Conflict
+            new = enqueue.without_former(connection, self.queue, batch, new, self.keep)
             queues = self.insert(connection, list(compress(encoded, new)))
         self.database.signals.send(queues)
         return new
 
-    def _first_times(self, connection: Any, batch: list[Delivery], keys: Sequence[bytes | None]) -> list[bool]:
-        """Raises Conflict. Only what is posted has a content, and then always beside a key."""
-        keyed = [(key, d.content) for d, key in zip(batch, keys, strict=True) if key and d.content]
-        new = enqueue.first_times(connection, keys, self.keep, dict(reversed(keyed)))
-        if keyed and not all(new):
-            first = enqueue.contents_of(connection, [key for key, _ in keyed])
-            if any((first.get(key) or content) != content for key, content in keyed):
-                raise Conflict
-        return enqueue.without_former(connection, self.queue, batch, new, self.keep)
+    def encode(self, delivery: Delivery) -> tuple[Any, bytes | None]:
+        """What `insert` needs of the delivery, and the key of its receipt."""
+        return rows.encode(self.queue, delivery.message), enqueue.receipt_of(self.queue, delivery)
 
-    def encode(self, message: Message) -> Any:
-        return rows.encode(self.queue, message)
-
-    def insert(self, connection: Any, encoded: list[Any]) -> set[str]:
+    def insert(self, connection: sa.Connection, encoded: list[Any]) -> set[str]:
         """Returns the queues that got rows."""
-        enqueue.add(self.database, connection, encoded)
+        enqueue.add(connection, encoded)
         return {self.queue}
-
-
-class Conflict(Reject):
-    """Two different messages came with one idempotency key."""
-
-    def __init__(self) -> None:
-        super().__init__("this idempotency key was used before, for other content")

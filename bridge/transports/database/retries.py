@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
+import sqlalchemy as sa
+
 from bridge.contracts import Delivery, digest
 from bridge.errors import Unavailable
 from bridge.store import enqueue, handover, rows
 from bridge.store.failures import FailedAttempt
-from bridge.transports.database.deliveries import fingerprint_of, past_of
+from bridge.transports.database.deliveries import failure_columns, fingerprint_of
 from bridge.transports.database.source import RowSource
 
 
@@ -19,28 +21,25 @@ class RetryRows:
     """
 
     def __init__(self, source: RowSource, keep: float, hop: int = 1) -> None:
-        self.source = source
-        self.database, self.queue = source.database, source.queue
-        self.keep = keep
-        self.hop = hop
+        self.source, self.database, self.queue = source, source.database, source.queue
+        self.keep, self.hop = keep, hop
 
     def record_failures(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
         """Tells for each whether it got a row now. With `plain`, a field that has no stored form is kept as text."""
-        parked = [(self._encode(d, plain), v.columns(fingerprint_of(d), past_of(d).history)) for d, v in failed]
+        encoded = [(self._encode(each, plain), failure_columns(each, attempt)) for each, attempt in failed]
         with self.database.transaction() as connection:
-            new = self._lack_rows(connection, [delivery for delivery, _ in failed])
-            enqueue.add_failed(connection, compress(parked, new))
+            new = self._need_rows(connection, [delivery for delivery, _ in failed])
+            enqueue.add_failed(connection, compress(encoded, new))
         self.source.expect([attempt.wait for _, attempt in failed])
         return new
 
     def add_untried(self, deliveries: Sequence[Delivery]) -> list[bool]:
-        """As `record_failures`, but untried, so that they run under a claim."""
         if fault := self.source.lease.fault:  # they can run without the store, so they must not wait for it
             raise Unavailable(fault)
         encoded = [(*self._encode(delivery, plain=False), fingerprint_of(delivery)) for delivery in deliveries]
         with self.database.transaction() as connection:
-            new = self._lack_rows(connection, deliveries)
-            enqueue.add(self.database, connection, list(compress(encoded, new)), "fingerprint")
+            new = self._need_rows(connection, deliveries)
+            enqueue.add(connection, list(compress(encoded, new)), "fingerprint")
         self.source.expect([0])
         return new
 
@@ -50,10 +49,10 @@ class RetryRows:
         handover.end_receipts(self.database, receipts)
 
     def _encode(self, delivery: Delivery, plain: bool) -> tuple[Any, ...]:
-        message = delivery.taken.replace(hops=delivery.taken.hops - self.hop)  # it has not passed yet
+        message = delivery.taken.replace(hops=delivery.taken.hops - self.hop)  # the rule has not passed it on yet
         return (rows.encode_failed if plain else rows.encode)(self.queue, message)
 
-    def _lack_rows(self, connection: Any, deliveries: Sequence[Delivery]) -> list[bool]:
+    def _need_rows(self, connection: sa.Connection, deliveries: Sequence[Delivery]) -> list[bool]:
         """A receipt only says that a row may exist. If that row is gone, this delivery needs one of its own."""
         scope = f"parked {self.queue}"
         for delivery in deliveries:
@@ -74,6 +73,4 @@ class RetryRows:
 
 def _fingerprints(delivery: Delivery) -> set[bytes]:
     former = delivery.former_identity
-    return (
-        {delivery.key} if former is None else {delivery.key, fingerprint_of(delivery), digest(former, delivery.taken)}
-    )
+    return {delivery.key} | (set() if former is None else {fingerprint_of(delivery), digest(former, delivery.taken)})

@@ -1,250 +1,207 @@
 """Reads the rows of one queue under the instance's lease: its messages, its retries or its dead letters."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from math import inf
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
 
 from bridge.contracts import Delivery, Source
 from bridge.errors import BridgeError, Down, Reject, Unavailable
-from bridge.store import claims, counts
-from bridge.store.claims import ID, ClaimRequest
+from bridge.store import counts, ordered
+from bridge.store.claims import ID, ClaimRequest, Claims
 from bridge.store.failures import FailedAttempt
 from bridge.store.lease import Lease
 from bridge.store.signals import Waiter
-from bridge.transports.database.deliveries import ReadOptions, fingerprint_of, is_suspect, past_of, to_deliveries
+from bridge.transports.database.deliveries import failure_columns, is_suspect, row_ids, to_deliveries
+from bridge.transports.database.options import ReadOptions
 
+P = ParamSpec("P")
+T = TypeVar("T")
 NO_LIMIT = 2**31 - 1
-LAST_ROW = 2**63 - 1
-# Seconds between looks for claims that we do not know of. A claim whose connection broke can commit late, and a
-# restore brings back old ones.
-RECONCILE_EVERY = 5.0
-LOOK_BACK = 20_000  # ids; a row can commit after later ones
+RECONCILE_EVERY = 5.0  # seconds between looks for claims that committed after an error, or came back with a restore
+LOOK_BACK = 20_000  # row numbers before the last claim at which the next one starts, since rows commit out of order
 
 
-@dataclass
 class RowSource(Source):
-    """Claims the oldest ready rows, in any number at once. Subclasses claim in order."""
+    """Claims the oldest ready rows. With `in_order` it serves a staging worker, and takes waiting retries too."""
 
-    lease: Lease
-    reading: ReadOptions
-    poll: float = 1.0
-    max_age: float | None = None  # older rows are left for the sweep that expires them
-    soon: float = 0.0  # a row due within this time still counts as work left
-
-    def __post_init__(self) -> None:
-        self.database = self.lease.database
-        self.queue = self.reading.queue
-        self._reader: Waiter | None = None
-        self._token: str | None = None
-        self._mine: set[int] = set()
-        self._hinted = True
-        self._in_doubt = False  # a statement failed, so the database may hold claims that we never heard of
-        self._has_doubted = False  # since it was opened
-        self._doubt_at = 0.0
-        self._suspect: int | None = None
-        self._limit = NO_LIMIT
-        self._after, self._rewind_at = 0, 0.0
+    def __init__(self, lease: Lease, options: ReadOptions) -> None:
+        self.lease, self.options = lease, options
+        self.database, self.queue = lease.database, options.queue
+        self.can_skip = not options.in_order
+        self.keeps_failures = options.in_store and not options.dead
+        self._claims = Claims(self.database, self.queue, "", options.dead)  # `open` gives it the lease's token
+        self._claimed: set[int] = set()
+        self._may_have_rows = True
+        self._in_doubt = False  # the database may hold claims of ours that are not in `_claimed`
+        self._has_failed = False  # a statement failed since `open`, and may yet commit
+        self._suspect: int | None = None  # the row that runs alone, under the lease's `suspect_lock`
+        self._limit = NO_LIMIT  # claims shrink at a suspect, since the rows behind it have to be released again
+        self._after, self._rewind_at = 0, 0.0  # claims start after this row, until that time
 
     def open(self, wake: Callable[[], None]) -> None:
-        self._token = self.lease.current()
-        self._in_doubt = self.lease.inherit(self.queue, self.reading.dead)
-        self._has_doubted, self._doubt_at = False, time.monotonic() + RECONCILE_EVERY
-
-        def hint() -> None:
-            self._hinted = True
+        def on_rows() -> None:
+            self._may_have_rows = True
             wake()
 
-        self._hinted, self._rewind_at = True, 0
-        self._reader = Waiter(self.queue, self.reading.dead, self.poll, hint)
-        self.database.signals.add(self._reader)
-        self.database.signals.on_due(0)
+        self._claims = Claims(self.database, self.queue, self.lease.current(), self.options.dead)
+        self._in_doubt, self._has_failed = self.lease.inherit(self.queue, self.options.dead), False
+        self._reconcile_at = time.monotonic() + RECONCILE_EVERY
+        self._may_have_rows, self._rewind_at, self._on_rows = True, 0, on_rows
+        self.database.signals.add(self, Waiter(self.queue, self.options.dead, self.options.poll_every, on_rows))
 
     def check(self) -> None:
-        self.read(0, 0)
-
-    def read(self, count: int, size: int) -> list[Delivery]:
-        if self.lease.token != self._token:
+        if self.lease.token != self._claims.token:
             raise Down(f"{self.database.url.key}: this instance lost its lease, and its claims with it")
         if self.lease.fault:
             raise Unavailable(self.lease.fault)
-        if not count or self._suspect is not None:
-            return []
-        return to_deliveries(self._next_rows(count, size), self.reading, self.database.id)
 
-    @property
-    def can_skip(self) -> bool:
-        """May `read_at` give a row ahead of those in front of it?"""
-        return not self.reading.in_order
+    def read(self, count: int, size: int) -> list[Delivery]:
+        self.check()
+        claimed = self._next_rows(count, size) if self._suspect is None else []
+        return to_deliveries(claimed, self.options, self.database.id)
 
     def span(self) -> tuple[int, int] | None:
-        """The numbers of the first and the last row that could be claimed, if there is one."""
-        first = self._nearest(0, backward=False)
-        return None if first is None else (first, max(first, self._nearest(LAST_ROW, backward=True) or first))
+        if (first := self._ask(self._claims.nearest, 0, backward=False)) is None:
+            return None
+        return first, max(first, self._ask(self._claims.nearest, 2**63 - 1, backward=True) or first)
 
     def read_at(self, number: int, *, backward: bool) -> tuple[int, Delivery] | None:
-        """The one free row that is nearest to this number on that side, whatever is in front of it."""
-        found = self._nearest(number, backward=backward)
-        return next(((each.handle[ID], each) for each in ([] if found is None else self._take_row(found))), None)
+        row = self._ask(self._claims.nearest, number, backward=backward)
+        found = [] if row is None else self._read_row(row)
+        return (found[0].handle[ID], found[0]) if found else None
 
-    def _take_row(self, row: int) -> list[Delivery]:
-        self._after, self._rewind_at, self._hinted = row - 1, inf, True
+    def _read_row(self, row: int) -> list[Delivery]:
+        self._after, self._rewind_at, self._may_have_rows = row - 1, float("inf"), True
         try:
             return self.read(1, 1)
         finally:
             self._rewind_at = 0
 
-    def _nearest(self, row: int, *, backward: bool) -> int | None:
-        with self._asking(), self.database.connect() as connection:
-            return claims.nearest(connection, self.queue, row, backward=backward, dead=self.reading.dead)
-
     def _next_rows(self, count: int, size: int) -> list[Any]:
-        if time.monotonic() > self._doubt_at:
-            self._doubt_at = time.monotonic() + RECONCILE_EVERY
-            with self._asking() as token, self.database.connect() as connection:
-                if claims.has_others(connection, token, self.queue, self._mine, dead=self.reading.dead):
-                    self._in_doubt = self._hinted = True
-        if not self._hinted:
+        if time.monotonic() > self._reconcile_at:
+            self._reconcile_at = time.monotonic() + RECONCILE_EVERY
+            if self._ask(self._claims.has_others, self._claimed):
+                self._in_doubt = self._may_have_rows = True
+        if not self._may_have_rows:
             return []
-        self._hinted = False
-        with self._asking() as token:
-            if self._in_doubt:
-                self._release_all_but(self._mine)
-            max_age = int((self.max_age or NO_LIMIT) * 1000)
-            max_crashes = 0 if self.reading.runs_code and self.lease.alone.locked() else NO_LIMIT
-            claimed = self.claim(ClaimRequest(self.queue, token, min(count, self._limit), size, max_age, max_crashes))
-        known = len(self._mine)
-        self._mine.update(row[ID] for row in claimed)
-        if len(self._mine) < known + len(claimed):  # acknowledging the old delivery would delete the new row
+        self._may_have_rows = False
+        if self._in_doubt:
+            self._ask(self._release_unknown)
+        max_age = int((self.options.max_age or NO_LIMIT) * 1000)
+        max_crashes = 0 if self.options.runs_code and self.lease.suspect_lock.locked() else NO_LIMIT
+        request = ClaimRequest(self.queue, self._claims.token, min(count, self._limit), size, max_age, max_crashes)
+        claimed, known = self._ask(self._claim, request), len(self._claimed)
+        self._claimed.update(row[ID] for row in claimed)
+        if len(self._claimed) < known + len(claimed):  # acknowledging the old delivery would delete the new row
             raise Down(f"{self.database.url.key}: a row in work was claimed again; the database may have been restored")
-        self._hinted |= bool(claimed)
-        return self._isolate(claimed) if self.reading.runs_code and claimed else claimed
+        self._may_have_rows |= bool(claimed)
+        return self._isolate_suspect(claimed) if self.options.runs_code and claimed else claimed
 
-    def claim(self, request: ClaimRequest) -> list[Any]:
-        # Deleted rows linger in PostgreSQL's index until a vacuum, so most claims start close behind the last one.
+    def _claim(self, request: ClaimRequest) -> list[Any]:
+        if self.options.in_order:
+            return ordered.claim_to_stage(self.database, request)
+        # Deleted rows stay in an index until a vacuum, so only one claim a second starts at the very front.
         if time.monotonic() > self._rewind_at:
             self._after, self._rewind_at = 0, time.monotonic() + 1
-        with self.database.write() as connection:
-            claimed = claims.claim_oldest(connection, request._replace(after=self._after), dead=self.reading.dead)
-        if claimed and not self.reading.in_order:
+        if claimed := self._claims.claim_oldest(request._replace(after=self._after)):
             self._after = claimed[0][ID] - LOOK_BACK
         elif self._after > 0:
-            self._after, self._hinted = 0, True
+            self._after, self._may_have_rows = 0, True
         return claimed
 
-    def _isolate(self, claimed: list[Any]) -> list[Any]:
+    def _isolate_suspect(self, claimed: list[Any]) -> list[Any]:
         """A row that was in work when an instance died runs with no other, so that the next death points at it."""
-        first = next((at for at, row in enumerate(claimed) if is_suspect(row)), None)
-        if first is None:
-            self._limit = min(self._limit * 2, NO_LIMIT)
-            return claimed
-        keep, self._limit = first, 1
-        if first == 0 and self.lease.alone.acquire(blocking=False):
+        keep = next((at for at, row in enumerate(claimed) if is_suspect(row)), None)
+        self._limit = min(self._limit * 2, NO_LIMIT) if keep is None else 1
+        if keep == 0 and self.lease.suspect_lock.acquire(blocking=False):
             keep, self._suspect = 1, claimed[0][ID]
-        self._release([row[ID] for row in claimed[keep:]])
+        if keep is not None:
+            self._release([row[ID] for row in claimed[keep:]])
         return claimed[:keep]
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        self._finish([delivery.handle[ID] for delivery in deliveries])
-
-    def _finish(self, ids: Sequence[int]) -> None:
-        with self._asking() as token, self.database.write() as connection:
-            claims.finish(connection, token, self.queue, ids)
+        self._ask(self._claims.finish, ids := row_ids(deliveries))
         self._forget(ids)
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
         with suppress(Unavailable):  # then they are released with the next claim
-            self._release([delivery.handle[ID] for delivery in deliveries])
+            self._release(row_ids(deliveries))
 
     def _release(self, ids: Sequence[int]) -> None:
         self._forget(ids)
         if ids:
-            self._hinted, self._rewind_at = True, 0
-            with self._asking() as token, self.database.write() as connection:
-                claims.release(connection, token, self.queue, ids)
+            self._may_have_rows, self._rewind_at = True, 0
+            self._ask(self._claims.release, ids)
 
     def clear_suspicion(self, deliveries: Sequence[Delivery]) -> None:
-        """A suspect among them is cleared, or no other row could be tried beside it."""
-        if (row := self._suspect) in [delivery.handle[ID] for delivery in deliveries]:
-            with self._asking() as token, self.database.write() as connection:
-                claims.clear_crashes(connection, token, self.queue, row or 0)
+        if self._suspect is not None and self._suspect in row_ids(deliveries):
+            self._ask(self._claims.clear_crashes, [self._suspect])
             self._suspect = None
-            self.lease.alone.release()
-
-    @property
-    def keeps_failures(self) -> bool:
-        return self.reading.in_store and not self.reading.dead
+            self.lease.suspect_lock.release()
 
     def record_failures(self, failed: Sequence[tuple[Delivery, FailedAttempt]], *, plain: bool = False) -> list[bool]:
-        """Turns rows that this source gave into retries or dead letters, where they are. `plain` drops their history.
-
-        Tells for each whether it was still this instance's. Raises Reject if the database refuses the values.
-        """
+        """Changes the rows in place, and tells for each whether it was still ours. `plain` drops their history."""
         changes = [
-            (d.handle[ID], v.columns(fingerprint_of(d), None if plain else past_of(d).history)) for d, v in failed
+            (each.handle[ID], failure_columns(each, attempt, with_history=not plain)) for each, attempt in failed
         ]
-        with self._asking(passing=Reject) as token, self.database.transaction() as connection:
-            changed = claims.fail(connection, token, self.queue, changes)
+        try:
+            changed = self._claims.fail(changes)
+        except Reject:
+            raise
+        except BridgeError as error:
+            raise self._outage(error) from error
         self._forget([row for row, _ in changes])
         self.expect([attempt.wait for _, attempt in failed])
         return changed
 
     def expect(self, waits: Collection[float | None]) -> None:
-        """The queue has rows that are due in these many seconds; None stands for a dead letter."""
+        """The queue has got rows that are due in these many seconds. None stands for a dead letter."""
         if None in waits:
             self.database.signals.send([self.queue], dead=True)
         if 0 in waits:
-            self._hinted, self._rewind_at = True, 0
+            self._may_have_rows, self._rewind_at = True, 0
         if later := [wait for wait in waits if wait]:
             self.database.signals.on_due(min(later))
 
     def _forget(self, ids: Sequence[int]) -> None:
-        self._mine.difference_update(ids)
-        if self._suspect is not None and self._suspect not in self._mine:
+        self._claimed.difference_update(ids)
+        if self._suspect is not None and self._suspect not in self._claimed:
             self._suspect = None
-            self.lease.alone.release()
+            self.lease.suspect_lock.release()
 
     def drained(self) -> bool:
-        with self._asking(), self.database.connect() as connection:
-            busy = claims.has_work(connection, self.queue, dead=self.reading.dead, soon=self.soon, ordered=False)
-        self._hinted |= busy
-        return not busy
+        has_work = self._ask(self._claims.has_work, self.options.soon, ordered=False)
+        self._may_have_rows |= has_work
+        return not has_work
 
     def backlog(self) -> int | None:
-        if self.reading.in_store:
-            return None  # `status` counts those rows itself
-        with self._asking():
-            return counts.of_queue(self.database, self.queue).backlog
+        """None for a queue in the store, whose rows `status` counts by itself."""
+        return None if self.options.in_store else self._ask(counts.of_queue, self.database, self.queue).backlog
 
     def close(self) -> None:
-        if self._reader:
-            self.database.signals.remove(self._reader)
-            self._reader = None
-        if self._mine or self._in_doubt or self._has_doubted:
-            self._in_doubt = True
-            self._forget(list(self._mine))
-            if not self.lease.fault:
-                with suppress(BridgeError):
-                    self._release_all_but(set())
-            if self._in_doubt:
-                self.lease.abandon(self.queue, self.reading.dead)
+        self.database.signals.remove(self)
+        self._in_doubt |= self._has_failed or bool(self._claimed)
+        self._forget(list(self._claimed))
+        if self._in_doubt and not self.lease.fault:
+            with suppress(BridgeError):
+                self._release_unknown()
+        if self._in_doubt:
+            self.lease.abandon(self.queue, self.options.dead)
 
-    def _release_all_but(self, kept: set[int]) -> None:
-        with self.database.write() as connection:
-            released = claims.release_others(connection, self._token or "", self.queue, kept, dead=self.reading.dead)
+    def _release_unknown(self) -> None:
+        released = self._claims.release_others(self._claimed)
         self._in_doubt, self._rewind_at = False, 0
         if released:
             self.database.announce(self.queue)
 
-    @contextmanager
-    def _asking(self, passing: type[BridgeError] | tuple[()] = ()) -> Iterator[str]:
-        """Claims outlive a connection, so its loss is no reason for the worker to forget them."""
+    def _ask(self, operation: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
         try:
-            yield self._token or ""
-        except passing:
-            raise
+            return operation(*arguments, **options)
         except BridgeError as error:
-            self._in_doubt = self._has_doubted = self._hinted = True
-            raise Unavailable(str(error)) from error
+            raise self._outage(error) from error
+
+    def _outage(self, error: BridgeError) -> Unavailable:
+        """Claims outlive a connection, so this is not Down, which would make the worker forget them."""
+        self._in_doubt = self._has_failed = self._may_have_rows = True
+        return Unavailable(str(error))

@@ -1,6 +1,7 @@
-"""How a keyed rule groups its staged rows."""
+"""Which rows a source reads, and for what kind of rule."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
@@ -11,9 +12,9 @@ from bridge.store import rows
 
 
 class Grouping:
-    """Each key starts with a tag that names the `group_by` it came from, so rows of an earlier config stand out.
+    """Gives the staged rows of a keyed rule their ordering keys. Without `pick`, the group is the message's own.
 
-    Without `pick`, the group is the message's own.
+    Each key starts with a tag that names the `group_by` it came from, so the rows of an earlier config stand out.
     """
 
     def __init__(self, group_by: str = "", pick: Callable[[Message], Any] | None = None) -> None:
@@ -32,3 +33,18 @@ class Grouping:
             return self.key(rows.decode(row)[0])
         except (Reject, ValueError, RecursionError):
             return self.tag
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    queue: str
+    label: str  # for `Origin.queue`
+    poll_every: float = 1.0
+    dead: bool = False  # read the queue's dead letters
+    in_store: bool = True
+    in_order: bool = False  # the rule relies on the order of claims
+    grouping: Grouping | None = None  # it does so only within each group
+    runs_code: bool = False  # a message can crash the rule
+    shows_failure: bool = False  # a task is told why the last try failed; a copy stays as it was
+    max_age: float | None = None  # older rows are left for the sweep that expires them
+    soon: float = 0.0  # a row that is due within this many seconds counts as work left
