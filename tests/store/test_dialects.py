@@ -18,7 +18,7 @@ ALLOWED = {
     "cli/setup.py": ["'postgresql'", "'sqlite'"],  # the choices of --dialect
     # The spelling of a URL is checked while the config loads, which must not cost the import of SQLAlchemy.
     "config/urls.py": None,
-    "config/load.py": ["'sqlite'"],
+    "config/loader.py": ["'sqlite'"],
 }
 _DATABASE = re.compile(r"sqlite|postgres|psycopg|sqlstate", re.I)
 _NAME_ALONE = re.compile(r"(sqlite3?|postgres(ql)?|psycopg)[\w+.]*:?/*", re.I)
