@@ -110,14 +110,14 @@ def test_an_old_acknowledgement_deletes_no_new_row_of_the_same_number(store_url,
             source.open(lambda: None)
         backup = Backup(store_url, tmp_path)
         insert(store_url, 1, 2, queue="A")
-        old = eventually(lambda: first.take(2, 2**20))
+        old = eventually(lambda: first.read(2, 2**20))
         backup.restore()
         insert(store_url, 3, queue="B")
         insert(store_url, 4, queue="A")
 
         def take(source):
             try:
-                return source.take(2, 2**20)
+                return source.read(2, 2**20)
             except Down:
                 raise
             except Unavailable:  # a statement met the reload
