@@ -11,6 +11,7 @@ from functools import partial
 import sqlalchemy as sa
 
 from bridge.common import log
+from bridge.common.supervisor import start_thread
 from bridge.errors import BridgeError, Unavailable
 from bridge.store import upgrade
 from bridge.store.claims import Claims
@@ -59,8 +60,7 @@ class Lease:
 
     def start(self) -> None:
         self._watcher = Watcher(self.database)
-        self._thread = threading.Thread(target=self._run, name="lease", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("lease", self._run)
 
     def current(self) -> str:
         self.tried.wait()

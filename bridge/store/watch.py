@@ -11,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from bridge.common.supervisor import start_thread
 from bridge.errors import BridgeError
 from bridge.store.database import Database
 from bridge.store.schema import in_state, inserted_at, is_ready, messages, now, one_of, word
@@ -31,8 +32,7 @@ class Watcher:
         self._wake_sender.setblocking(False)
         self._waking = threading.Lock()
         database.signals.on_due = self.look_in
-        self._thread = threading.Thread(target=self._run, name="watcher", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("watcher", self._run)
 
     def look_in(self, seconds: float) -> None:
         if time.monotonic() + seconds < self._next_look:
