@@ -54,7 +54,7 @@ def _expected(summary: ConfigSummary) -> set[str]:
 
 
 def _may_run_again(stopped: RegisteredConfig, newer: list[ConfigSummary]) -> bool:
-    """A config that cron runs with --drain is stopped most of the time. One that was replaced or deleted is over."""
+    """True unless the config was replaced or deleted. One that cron runs with --drain is stopped most of the time."""
     summary = stopped.summary
     if any(each.file == summary.file or (set(each.read) - {ALERTS}) & set(summary.read) for each in newer):
         return False

@@ -1,4 +1,4 @@
-"""Recognises a rule after its config has been edited, and tells it from a rule of another config. No I/O.
+"""Recognises a rule after its config has been edited, and tells it from a rule of another config.
 
 The store keeps a rule's rows under the name that the config gives its source. That name changes when a source that is
 written in place is spelt differently, and two configs may use one name for different things. So each rule gets an id,
@@ -135,18 +135,19 @@ def _agreement(new: Profile, old: Profile) -> tuple[bool, ...]:
         new.queue == old.queue,
         new.rule == old.rule,
         new.source_name == old.source_name,
-        # Two instances may reach one server by different addresses, if they differ in where they look from.
+        # Instances on two hosts or networks may reach one server by different addresses.
         new.target == old.target or (new.viewpoint != old.viewpoint and new.target_name == old.target_name),
     )
 
 
 def is_same_rule(new: Profile, old: Profile) -> bool:
+    """Is `new` a version of `old`? Rules of two files must agree on more than two versions of one file."""
     source, _, rule, source_name, target = shared = _agreement(new, old)
     if new.file != old.file:
-        if source:  # any config may have a database queue named IN, but a broker's queue has an address
+        if source:  # a broker's queue has an address, but two configs may each have a database queue named IN
             return rule or target or not new.in_store
         return rule and source_name and target
-    if new.text == old.text:  # one file can serve unrelated flows through its variables
+    if new.text == old.text:  # the same text can be an unrelated flow, if its variables have other values
         return source or target
     # The key and the name of a source are often one word, such as IN, so those two alone prove nothing.
     return source or ((rule or target) and sum(shared) >= 2)

@@ -33,7 +33,7 @@ class Obstacle(NamedTuple):
 
 
 class _Index:
-    """The recorded rules, and which queues have rows."""
+    """A snapshot of the recorded rules and configs, and of which queues have rows."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self.readers = registry.all_readers(connection)
@@ -133,6 +133,7 @@ class Registration:
         """Retires the records that this instance's rules replace. Returns each rule that has rows in another queue."""
         index, pending = _Index(connection), []
         replaced: set[RegisteredRule] = set()
+        # A record says nothing any more once its instance is forgotten and its queue is empty.
         void = {r for r in index.readers if r.instance_name is None and r.profile.queue not in index.filled}
         for own in (reader for reader in index.readers if reader.instance == token):
             profile, versions = own.profile, index.by_id[own.rule_id]

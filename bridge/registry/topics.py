@@ -11,7 +11,7 @@ from bridge.transports.database.topic import Route
 
 
 class OtherVersions:
-    """Called in each transaction that publishes, so that a subscription counts from the moment that it is registered.
+    """A topic calls it in each transaction, so that a subscription counts from the moment that it is registered.
 
     The versions that count are those that an instance runs, and the newest if it is newer than this process's own. So
     an old instance, or a program that loaded the config long ago, does not discard what a new subscription wants.

@@ -1,1 +1,1 @@
-"""The store: its schema, and all the SQL of the project."""
+"""The store: its schema, and all the SQL of the project. Only postgres.py and sqlite.py know a database."""

@@ -28,6 +28,7 @@ class Condition(NamedTuple):
 def _changes(
     connection: sa.Connection, conditions: Sequence[Condition], queues: Container[str], repeat: float
 ) -> list[tuple[str, Condition, Any]]:
+    """What must change, each as a status, the condition and its open alert. An empty status is not worth telling."""
     standing = {(row.kind, row.subject): row for row in connection.execute(_OPEN)}
     changes: list[tuple[str, Condition, Any]] = []
     for key, condition in {condition[:2]: condition for condition in conditions}.items():
@@ -42,7 +43,8 @@ def _changes(
         if kind == "skipped":
             if row.told_at is None:
                 changes.append(("raised", Condition(kind, subject, row.text, row.total), row))
-        elif kind != "overdue" or subject in queues or row.now - row.told_at > 86_400_000:  # or another config's queue
+        elif kind != "overdue" or subject in queues or row.now - row.told_at > 86_400_000:
+            # An overdue queue that this config lacks may be another config's, so its alert is left for a day.
             changes.append(("cleared", Condition(kind, subject, f"cleared: {row.text}"), row))
     return changes
 
@@ -88,7 +90,7 @@ def note_skipped(database: Database, connection: sa.Connection, rule: str, count
     total = count + (before.total if before else 0)
     text = f"{rule} skipped {plural(total, 'message') if total else 'messages'}: {reason}"
     text += f"; `queue-bridge dismiss {rule}` clears this alert"
-    values = {"text": rows.storable(text), "total": total, "told_at": None}  # `reconcile` tells the pager
+    values = {"text": rows.storable(text), "total": total, "told_at": None}  # `reconcile` posts an alert that is untold
     if before:
         connection.execute(sa.update(a).where(a.c.id == before.id).values(values))
     else:

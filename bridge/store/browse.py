@@ -40,7 +40,7 @@ _STATES = {
     "any": ["ready", "retry", "dead"],
 }
 _BACKLOG = [is_ready(), m.c.claim.is_not(None), sa.and_(m.c.state == word("ready"), m.c.due_at.is_not(None))]
-_KINDS = {  # each state, split along the indexes
+_KINDS = {  # for each state, conditions that cover its rows between them, and that each have an index
     "backlog": _BACKLOG,
     "retry": [in_state("retry")],
     "dead": [in_state("dead")],
@@ -71,9 +71,10 @@ class Selection:
 
 
 def _has(column: Any, text: str) -> sa.ColumnElement[bool]:
+    """column = text, written for the indexes of ids, which hold only the first 200 characters."""
     one, most = sa.literal_column("1", sa.Integer), sa.literal_column("200", sa.Integer)
     start = sa.func.substr(column, one, most) == sa.func.substr(rows.storable(text), one, most)
-    # Given the bare column, SQLite would put the text in its place in the substr, and so miss the index.
+    # Given a plain `column = text`, SQLite would replace the column by the text inside substr too, and miss the index.
     return sa.and_(start, column.is_not(None), column + word("") == rows.storable(text))
 
 
@@ -87,20 +88,20 @@ def _named(database: Database, text: str) -> list[sa.ColumnElement[bool]]:
 
 
 def _mentions(text: str) -> sa.ColumnElement[bool]:
-    """In the error, or in its group as `summary` shows it."""
+    """The text is part of the row's error, or is its whole cause as `summary` shows that."""
     text = rows.storable(text)
     return m.c.error.icontains(text, autoescape=True) | (m.c.cause == text)
 
 
 def _ways(database: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
-    """To match the selection's ids, or its search."""
+    """The conditions of which a row must meet one to match the selection's ids, or its search."""
     if selection.search and not selection.ids:
         return [*_named(database, selection.search), _has(m.c.correlation_id, selection.search)]
     return [way for text in selection.ids for way in _named(database, text)]
 
 
 def _is_in(state: State) -> sa.ColumnElement[bool]:
-    """Adding "" keeps a statement off the indexes that would only narrow it to the state."""
+    """Admits no index, so that the planner finds the rows by a condition that narrows them further."""
     return (m.c.state + word("")).in_(_STATES[state])
 
 
@@ -119,12 +120,12 @@ def _conditions(selection: Selection) -> list[sa.ColumnElement[bool]]:
 
 
 def _is_lookup(selection: Selection) -> bool:
-    """Only failed rows have indexes for ids; more indexes would slow every message down."""
+    """Are the rows found by id, and not by a walk? Only failed rows have indexes of ids, to keep inserts fast."""
     return bool(selection.ids or (selection.search and selection.state in ("retry", "dead")))
 
 
 def _walks(connection: sa.Connection, selection: Selection) -> list[sa.Select[Any]]:
-    """Stretches of indexes that hold the selection between them, each in the order of the rows."""
+    """Queries that each walk one range of an index in the order of row numbers. Together they cover the selection."""
 
     def along(column: Any, value: str, *fixed: sa.ColumnElement[bool]) -> sa.Select[Any]:
         select = sa.select(m.c.id).where(*fixed, sorted_equal(column, value), m.c.id > selection.after)
@@ -159,7 +160,7 @@ def _ids(database: Database, selection: Selection, most: int, edge: int | None =
             ways = _ways(database, selection)
             if selection.state in ("retry", "dead"):
                 conditions.append(m.c.state != word("ready"))
-            else:  # read through once
+            else:  # no index helps, so one pass over the rows tests every way
                 ways = [sa.or_(*ways)]
             selects = [sa.select(m.c.id).where(way, *conditions).order_by(m.c.id + 0) for way in ways]
         else:
@@ -210,7 +211,7 @@ def find(database: Database, selection: Selection, body_bytes: int | None = None
 def read(database: Database, ids: Sequence[int], body_bytes: int | None, *, skim: bool = False) -> Iterator[Any]:
     """Rows with `rows.content` and then their details. With `body_bytes`, bodies are cut short; `size` is not.
 
-    To `skim` leaves large bodies out, since SQLite reads a whole value to give its start.
+    With `skim`, bodies over 1 MiB are left out, since a database may read a whole value to give its start.
     """
     content = rows.content()
     size = byte_length(m.c.body)
@@ -275,7 +276,7 @@ def _free(state: State, ids: Sequence[int]) -> sa.ColumnElement[bool]:
 
 
 def delete(connection: sa.Connection, state: State, ids: Sequence[int]) -> list[str]:
-    """This and the next three return the queue of each row that they changed."""
+    """This function, `replay`, `retry_now` and `reject` return the queue of each row that they changed."""
     return list(connection.scalars(sa.delete(m).where(_free(state, ids)).returning(m.c.queue)))
 
 

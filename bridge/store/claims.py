@@ -47,11 +47,11 @@ class ClaimedRow(NamedTuple):
     error: str | None
     failed_at: int | None
     history: str | None
-    due_at: int | None = None  # this and the next are read only for a row that moves to the staged rows
+    due_at: int | None = None  # this and `detail` are read only for a row that is claimed to be staged
     detail: str | None = None
 
 
-# Places in a claimed row, which is read several times faster by place than by name.
+# Positions in a claimed row. SQLAlchemy gives a column several times faster by position than by name.
 ID, CREATED_AT, CRASHES, FINGERPRINT, HISTORY, PARAMETERS = map(
     (*rows.CONTENT, *ClaimedRow._fields).index, ("id", "created_at", "crashes", "fingerprint", "history", "parameters")
 )
@@ -62,6 +62,7 @@ def size_of(table: sa.FromClause) -> sa.ColumnElement[int]:
 
 
 def claiming(chosen: sa.ColumnElement[bool], *, to_stage: bool = False) -> sa.Update:
+    """The UPDATE that claims the chosen rows, if they are free and the lease stands, and returns their columns."""
     past = [name for name in ClaimedRow._fields if to_stage or name not in ClaimedRow._field_defaults]
     lease_stands = sa.exists().where(instances.c.id == TOKEN, instances.c.ended.is_(None))
     update = sa.update(m).where(chosen, unclaimed(), lease_stands).values(claim=TOKEN)
@@ -69,7 +70,7 @@ def claiming(chosen: sa.ColumnElement[bool], *, to_stage: bool = False) -> sa.Up
 
 
 def is_fit(table: sa.FromClause) -> sa.ColumnElement[bool]:
-    """Not expired, and not a suspect unless the claimer can run one now."""
+    """The row has not expired, and has been in no more crashes than the claimer can accept now."""
     return sa.and_(
         table.c.created_at > now - bindparam("max_age", type_=sa.BigInteger),
         table.c.crashes <= bindparam("max_crashes", type_=sa.Integer),
@@ -84,6 +85,7 @@ def _is_free(row: sa.FromClause, dead: bool) -> sa.ColumnElement[bool]:
 
 @cache
 def _claim_oldest(dead: bool) -> sa.Update:
+    """Takes up to `count` rows, and stops after the one with which their running total passes `size`."""
     row = m.alias("candidate")
     free = _is_free(row, dead) if dead else sa.and_(_is_free(row, dead), is_fit(row))
     oldest = (
@@ -107,16 +109,17 @@ class ClaimRequest(NamedTuple):
     token: str
     count: int  # type: ignore[assignment]
     size: int
-    max_age: int
+    max_age: int  # milliseconds
     max_crashes: int
-    after: int = 0
+    after: int = 0  # only rows with a higher number
 
 
 def in_order(claimed: Iterable[Any]) -> list[Any]:
     return sorted(claimed, key=itemgetter(ID))  # RETURNING promises no order
 
 
-# After a restore, a row number can be used again in another queue. The empty text keeps the search on the primary key.
+# The queue is compared because a restore can give a row number to another queue. Appending '' to it rules out the
+# indexes by queue, so that the primary key finds the rows.
 _OURS = sa.and_(claimed_by(TOKEN), m.c.queue + word("") == QUEUE)
 _MINE = sa.and_(among(m.c.id, IDS), _OURS)
 _OTHERS = sa.and_(m.c.queue == QUEUE, m.c.claim == TOKEN, ~among(m.c.id, IDS))

@@ -10,7 +10,7 @@ from bridge.store.database import Database
 from bridge.store.schema import census, in_state, is_live, is_ready, messages, now, sorted_equal
 
 m = messages
-EXACT_UP_TO = 20_000  # beyond this, the count that a running instance last took will do
+EXACT_UP_TO = 20_000  # rows; a larger total is read from the census, which a running instance takes now and then
 CENSUS_LASTS = 120_000
 _STATES = {"live": is_live(), "retry": in_state("retry"), "dead": in_state("dead")}
 _QUEUE = sa.bindparam("queue_name", type_=sa.Text)
@@ -71,7 +71,7 @@ def _names(state: str) -> sa.Select[Any]:
 
 
 def queues(connection: sa.Connection) -> list[str]:
-    """Every queue with rows, found by hopping through the indexes."""
+    """Every queue with rows. It takes one index lookup for each queue, however many rows they have."""
     return sorted({name for state in ("live", "dead") for name in connection.scalars(_names(state))})
 
 
@@ -128,5 +128,5 @@ def take_census(database: Database) -> dict[str, Counts]:
 
 
 def forget_census(connection: sa.Connection) -> None:
-    """For after a change to many rows, when the totals would mislead."""
+    """Call this after a change to many rows, when the stored totals would mislead."""
     connection.execute(sa.delete(census))

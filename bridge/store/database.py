@@ -56,7 +56,7 @@ class Database:
         return engine
 
     def new_connection(self) -> Driver:
-        """One of the driver's own, outside the pools."""
+        """A connection of the driver's own that belongs to no pool. The caller closes it."""
         try:
             return self.dialect.connect(self.session, create=self.create and self._id is None)
         except NoDatabase as error:
@@ -82,7 +82,7 @@ class Database:
         return self._id
 
     def check_again(self) -> None:
-        """For when the content may have been replaced: the next use checks the schema and reads the id."""
+        """Makes the next use check the schema and read the id, since the content may have been replaced."""
         self._must_check = True
 
     def _check_schema(self, connection: sa.Connection) -> None:
@@ -108,11 +108,11 @@ class Database:
             made = upgrade.apply(connection, self.url, store=self.is_store)
         if since and since != schema.VERSION:
             log.info("schema upgraded", database=self.url.key, before=since, after=schema.VERSION)
-        if made and (since or not self.is_store):  # the tables of a new store surprise nobody
+        if made and (since or not self.is_store):  # a user expects a new store to get tables, so that is not logged
             log.info("tables created", database=self.url.key, tables=", ".join(made))
 
     def _gone(self) -> Down:
-        """Making the tables again could wreck a restore that is under way, and would hide the loss."""
+        """The error for tables that have vanished. Making them again could wreck a restore, and would hide the loss."""
         return Down(
             f"{self.url.key}: {self.dialect.place()}: the queue-bridge tables are gone, or are still being restored; "
             "to start with empty ones, run `queue-bridge schema upgrade`"
@@ -120,7 +120,7 @@ class Database:
 
     @contextmanager
     def connect(self, *, reserved: bool = False) -> Iterator[sa.Connection]:
-        """For reading. A `reserved` connection never queues behind the rules' work."""
+        """A connection for reading. A `reserved` one is from a second pool, so it never waits for the rules' work."""
         with self.errors(), (self._reserved if reserved else self.engine).connect() as connection:
             if not self._is_checked(connection):
                 with self._preparing:
@@ -133,7 +133,7 @@ class Database:
 
     @contextmanager
     def write(self, *, reserved: bool = False) -> Iterator[sa.Connection]:
-        """For statements that each commit by themselves."""
+        """A connection for changes on which each statement commits by itself."""
         with self.connect(reserved=reserved) as connection, self.dialect.write_lock:
             yield connection
 

@@ -39,7 +39,7 @@ class StoreSettings(Protocol):
 
 
 class _OutsideLease(Lease):
-    """A lease on a database that is not known to be the store. Its rows are not read until it is known not to be."""
+    """A lease on a queue's database. It gives no token until that URL is known not to be another name of the store."""
 
     def __init__(self, databases: "Databases", url: Url, instance: str, seconds: float) -> None:
         super().__init__(databases.at(url), instance, seconds)

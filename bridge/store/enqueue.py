@@ -131,7 +131,7 @@ def _set_bits(connection: sa.Connection, keys: list[bytes], keep: float) -> list
 def without_former(
     connection: sa.Connection, destination: str, deliveries: Sequence[Delivery], new: list[bool], keep: float
 ) -> list[bool]:
-    """`new` from `first_times`, with False for each delivery that 0.1.0 has a receipt for under its former identity.
+    """Returns `new` from `first_times`, but False where 0.1.0 has a receipt under the delivery's former identity.
 
     The others get such a receipt too, since a retry that 0.1.0 left in the store still has the former key. Its content
     tells it from 0.1.0's own, because two readers of one topic share a former identity.
@@ -150,7 +150,7 @@ def without_former(
 
 
 def contents_of(connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-    """Of those keys that have a receipt."""
+    """The content of the receipt of each key that has one."""
     found = connection.execute(sa.select(receipts.c.key, receipts.c.content).where(receipts.c.key.in_(keys)))
     return {key: content for key, content in found}  # noqa: C416
 
@@ -167,5 +167,5 @@ def add_failed(connection: sa.Connection, failed: Iterable[tuple[tuple[Any, ...]
         connection.execute(sa.insert(messages).values(**FAILED), table)
 
 
-# What the bound values of a failed attempt do not say by themselves. A null wait gives a null due time.
+# The columns of a failed row that come from the database's clock. A null wait gives a null due time.
 FAILED = {"due_at": now + sa.bindparam("wait", type_=sa.BigInteger), "failed_at": now}

@@ -1,4 +1,7 @@
-"""The receipts of parked and staged rows, which matter only until their source has the acknowledgement."""
+"""Receipts for the rows that a rule copies from its source to the store: retries, dead letters and staged rows.
+
+They stop a second row if the source delivers a message again, so they matter only until it has the acknowledgement.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -13,7 +16,8 @@ AT_ONCE = 5000  # SQLite limits the bound values of a statement
 
 
 def end_receipts(database: Database, keys: Sequence[bytes]) -> None:
-    keys = [key for key in keys if not is_in_block(key)]  # a reset gives those records new keys, so their bits may stay
+    # A receipt that is a bit in a block can stay: a log's record is read again only after a reset, under a new key.
+    keys = [key for key in keys if not is_in_block(key)]
     for start in range(0, len(keys), AT_ONCE):
         with database.write() as connection:
             database.dialect.delete_receipts(connection, keys[start : start + AT_ONCE])

@@ -38,18 +38,18 @@ _OTHERS = sa.select(i.c.id, i.c.machine, i.c.pid, i.c.session, (i.c.lease_until 
 
 
 class Lease:
-    """Renews itself, ends the leases that others let lapse, and runs the database's watcher."""
+    """Its thread renews it, and ends the leases that other instances have let lapse. It also runs the watcher."""
 
     def __init__(self, database: Database, name: str, seconds: float = LEASE) -> None:
         self.database = database
         self.name = name
         self.seconds = seconds
-        self.token: str | None = None  # a new one after each loss
+        self.token: str | None = None  # names the lease in the database; each loss is followed by a new one
         self.fault: str | None = None  # why the last renewal failed
         self.suspect_lock = threading.Lock()  # held while a row runs that may have killed an instance
-        self.tried = threading.Event()
+        self.tried = threading.Event()  # set once the first attempt to take the lease has ended
         self._stopped = threading.Event()
-        self._disturbed_at = 0.0
+        self._disturbed_at = 0.0  # when renewals last had a gap; for one lease after it, no other counts as lapsed
         self._renewed_at: float | None = None
         self._seen_at = 0  # the database's time of the last renewal
         self._tables: int | None = None  # `Database.tables` when the token was registered
@@ -69,11 +69,11 @@ class Lease:
         raise Unavailable(self.fault or "the lease was lost")
 
     def abandon(self, queue: str, dead: bool) -> None:
-        """For a source that closes and cannot hand back its claims. No other instance could, while this one lives."""
+        """A source has closed without releasing its claims. The lease keeps trying, since no other instance may."""
         self._abandoned.add((queue, dead))
 
     def inherit(self, queue: str, dead: bool) -> bool:
-        """For a source that opens. True if abandoned claims are now its job."""
+        """A source is opening. Returns True if there are abandoned claims, which that source must now release."""
         with self._abandoned_lock:
             found = (queue, dead) in self._abandoned
             self._abandoned.discard((queue, dead))
@@ -86,7 +86,7 @@ class Lease:
                 self._abandoned.remove((queue, dead))
 
     def stop(self) -> None:
-        """Ends the lease in good order: what is still claimed goes back, and is not blamed."""
+        """Ends the lease in good order: rows that are still claimed are released, and no crash is counted for them."""
         self._stopped.set()
         self._watcher.stop()
         self._thread.join()
@@ -177,7 +177,10 @@ class Lease:
         )
 
     def _end(self, tokens: list[str], how: str) -> None:
-        """Ends leases and frees all that no live instance holds, in one step, so that a successor finds it in order."""
+        """Ends these leases, and frees the rules and rows of every lease that has ended.
+
+        It is one transaction, so that whoever takes over a rule finds its oldest rows free, and keeps their order.
+        """
         with self.database.transaction(reserved=True) as connection:
             self.database.lock(connection, "leases")
             connection.execute(sa.update(i).where(i.c.id.in_(tokens), i.c.ended.is_(None)).values(ended=how))

@@ -1,4 +1,4 @@
-"""Order lives here: a group can be claimed only through its oldest live row, and only while none of it is claimed."""
+"""Claims that keep order: only a group's oldest live row, its head, is claimed, and only if no row of the group is."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -36,7 +36,7 @@ _FIRST_LIVE = _LIVE.limit(ONE)
 
 
 class RuleQueues(NamedTuple):
-    """The two names under which a rule has rows. All that is staged is older than all in the queue itself."""
+    """The two names under which a rule has rows. Every staged row is older than every row in the queue itself."""
 
     queue: str
     staged: str
@@ -49,12 +49,12 @@ def _has_staged(connection: sa.Connection, queues: RuleQueues, condition: Any = 
 
 
 def _misgrouped(tag: str) -> tuple[Any, Any]:
-    """The keys before and after all that start with the tag."""
+    """Two index ranges that hold the rows whose key does not start with the tag: those before it and those after."""
     return order_of() < tag, order_of() >= tag[:-1] + chr(ord(tag[-1]) + 1)
 
 
 def _fitting(found: Iterable[Any], room: int) -> list[int]:
-    """Of rows of (id, may it be claimed, size), the run at the front that may be claimed and has room."""
+    """Given rows of (id, claimable, size), the ids up to the first that is not claimable, within `room` bytes."""
     chosen = []
     for row, fit, size in found:
         if not fit or room <= 0:
@@ -90,9 +90,9 @@ def _head(after: Any, name: str) -> sa.ScalarSelect[int]:
 
 @cache
 def _heads(as_bytes: bool) -> "sa.Select[*tuple[Any, ...]]":
-    """Hops from group to group in the index, so a long line behind a stuck row costs nothing."""
+    """Selects the heads of `groups` groups from `start` on. One lookup finds each, however many rows wait behind it."""
     start: Any = bindparam("start", type_=sa.Text)
-    if as_bytes:  # a bare CAST would keep SQLite from using the index
+    if as_bytes:  # SQLite would not use the index for a CAST alone, so '' is appended
         start = sa.cast(bindparam("start", type_=sa.LargeBinary), sa.Text) + word("")
     first = _head(lambda group: group >= start, "first_row")
     heads = sa.select(first.label("id"), ONE.label("n")).cte("heads", recursive=True)
@@ -122,7 +122,8 @@ def claim_groups(database: Database, request: ClaimRequest, queues: RuleQueues, 
     as_bytes = isinstance(start, str) and rows.storable(start) != start
     page = {"start": start.encode(errors="surrogateescape") if as_bytes else start, "groups": groups}
     with database.transaction() as connection:
-        # Ids can commit out of order, so a group in work may have a new head; the lock makes that check hold.
+        # Rows can commit out of order, so a group with a claimed row can get a new, free head. `busy` leaves such
+        # groups out, and the lock keeps another instance from claiming between that check and our claim.
         database.lock(connection, f"order {queues.queue}")
         heads = connection.execute(_heads(as_bytes), arguments | page).all()
         if not heads:
@@ -167,7 +168,7 @@ def _front_run() -> "sa.Select[*tuple[Any, ...]]":
     """The ready rows at the front of a queue, up to the first that waits for its time; none if one is in work."""
     other = m.alias("other")
     in_work = sa.exists().where(other.c.queue == QUEUE, other.c.claim.is_not(None), not_dead(other))
-    # Adding 0 keeps the search on the few waiting rows, off the primary key.
+    # Given min(id), the planner would walk the primary key. With + 0 it reads the index of the few waiting rows.
     waiting = sa.select(sa.func.min(other.c.id + 0)).where(other.c.queue == QUEUE, other.c.due_at.is_not(None))
     ahead = m.c.id < sa.func.coalesce(waiting.scalar_subquery(), sa.literal_column(str(2**63 - 1)))
     select = sa.select(m.c.id, is_fit(m), size_of(m)).where(in_queue(m.c.queue, QUEUE), is_ready(), ahead, ~in_work)
@@ -187,7 +188,7 @@ def claim_run(database: Database, request: ClaimRequest, queues: RuleQueues) -> 
 
 @cache
 def _front() -> "sa.Select[*tuple[Any, ...]]":
-    """The oldest free rows, due or not, but for the expired. Each kind has an index in the order of ids."""
+    """The oldest free rows that have not expired: ready, scheduled and retrying. Each kind has its own index."""
     free = m.c.claim.is_(None)
     kinds = (
         (in_queue(m.c.queue, QUEUE), is_ready(), is_fit(m)),
@@ -201,10 +202,10 @@ def _front() -> "sa.Select[*tuple[Any, ...]]":
 
 
 def claim_to_stage(database: Database, request: ClaimRequest) -> list[Any]:
-    """Claims the front of a queue for an intake, with the rows that wait for their time, so that none is overtaken."""
+    """Claims the front of a queue to be staged, with the rows that wait for their time, so that none is overtaken."""
     arguments = request._asdict()
     with database.write() as connection:
-        # In another database, a predecessor's claims can outlast its hold on the rule.
+        # A queue outside the store has leases of its own, so the rule's former holder may still have claims there.
         if others_at_work(connection, request.token, request.queue_name):
             return []
         if not (chosen := _fitting(connection.execute(_front(), arguments).all(), request.size)):

@@ -38,7 +38,7 @@ _SETTINGS = {
     "lock_timeout": "20s",
     "idle_in_transaction_session_timeout": "10s",
     "default_transaction_isolation": "read committed",
-    "default_toast_compression": "lz4",  # pglz holds large bodies to 60 MB/s
+    "default_toast_compression": "lz4",  # the default, pglz, compresses large bodies at only 60 MB/s
 }
 _SERVER = f"""
 SET LOCAL statement_timeout = 0;
@@ -129,7 +129,7 @@ class ServerConnection(psycopg.Connection[Any]):
     gets_notices = False  # LISTEN tells of every insert
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        """psycopg waits for ever on a link that went silent but still acknowledges packets."""
+        """Adds `silence_timeout`. Alone, psycopg waits for ever on a silent peer that still acknowledges packets."""
         if timeout is None and self.silence_timeout:
             gen = self._until_silent(gen, self.silence_timeout)
         return super().wait(gen, interval, timeout)
@@ -169,7 +169,7 @@ class ServerConnection(psycopg.Connection[Any]):
 
 
 class _BinaryCursor(psycopg.Cursor[Any]):
-    """Bodies come back as they are, not spelt out in hex."""
+    """Asks for results in binary, so that bodies do not travel as hex digits."""
 
     connection: ServerConnection
 
@@ -189,7 +189,7 @@ class _PooledCursor(_BinaryCursor):
 
 
 def connect(url: Url, silence_timeout: float | None, **options: Any) -> ServerConnection:
-    """To any server that answers, also a standby."""
+    """Connects to any server that answers, also a standby."""
     address = url.address()
     settings: dict[str, Any] = {
         "host": ",".join(host for host, _ in address.hosts) or None,
@@ -212,7 +212,7 @@ def connect(url: Url, silence_timeout: float | None, **options: Any) -> ServerCo
 
 
 def _connect_to_store(url: Url, session: str) -> ServerConnection:
-    """To a server that takes writes, with the settings that our statements need."""
+    """Connects to a server that takes writes, with the settings that our statements need."""
     connection = _connect_writable(url, "utf8")
     try:
         if connection.info.server_version < OLDEST * 10_000:
@@ -248,7 +248,7 @@ def _set_up(connection: ServerConnection, session: str, *, is_utf8: bool) -> Non
     if is_read_only:
         raise psycopg.OperationalError("the session is read-only")
     settings = {name: _SETTINGS[name] for name in known} | {"synchronous_commit": "on" if commit == "off" else commit}
-    # Given at the login, PgBouncer would leave this name to other clients, and `Lease` ends sessions by their name.
+    # The name is not given at the login, where PgBouncer would pass it on to other clients: `end_sessions` goes by it.
     settings["application_name"] = session
     # A pooler greets its client with a made-up process id, since no one server process will serve it.
     connection.is_pooled = pid != connection.info.backend_pid
@@ -260,7 +260,7 @@ def _set_up(connection: ServerConnection, session: str, *, is_utf8: bool) -> Non
     else:
         connection.run(setting)
     connection.cursor_factory = _PooledCursor if connection.is_pooled else _BinaryCursor
-    # The trigger of migration 0002 sends nothing where two-phase commit is on, and notices do not pass `charset`.
+    # Our trigger sends no notices where two-phase commit is on, and charset.py does not decode the names in them.
     connection.gets_notices = is_utf8 and not connection.is_pooled and not is_two_phase
 
 

@@ -124,7 +124,7 @@ def hold(database: Database, token: str, rule: str) -> bool:
     """Makes this instance the one that runs the rule, unless another is."""
     with database.write(reserved=True) as connection:
         insert = dialect_of(connection).upsert(r).values(name=rule, holder=token)
-        # After a restore, the holder can be a lease that the store has never heard of.
+        # After a restore, the holder can be a lease that has no row in the store.
         is_free = r.c.holder.is_(None) | r.c.holder.not_in(sa.select(i.c.id).where(i.c.ended.is_(None)))
         take = insert.on_conflict_do_update(index_elements=["name"], set_={"holder": token}, where=is_free)
         return connection.scalar(take.returning(r.c.name)) is not None

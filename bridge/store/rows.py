@@ -44,7 +44,7 @@ def content() -> list[sa.ColumnElement[Any]]:
 
 
 def storable(text: str) -> str:
-    """The text with what a text column refuses spelt out."""
+    """The text with backslash escapes for what a text column refuses: NUL and lone surrogates."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
@@ -79,7 +79,8 @@ def encode(queue: str, message: Message, order: str | None = None) -> tuple[Any,
             )
         except UnicodeEncodeError:
             pass
-    # A value that its column cannot hold goes among the properties, which win; the column keeps a likeness.
+    # A value that its column cannot hold is stored among the properties, which `decode` prefers. The column gets an
+    # escaped or shortened form, for searches.
     shown = []
     for name in ("id", "correlation_id", "content_type", "group"):
         value = getattr(m, name)

@@ -32,12 +32,12 @@ messages = _table(
     content_type=Text,
     due_at=BigInteger,  # set only while the row waits for its time
     properties=Text,  # the message's other fields, in its JSON form
-    origin_id=Text,  # for searches
-    ordering_key=Text,  # stands in for group_key in ordered claims
+    origin_id=Text,  # the message's id at its origin, copied out of `properties` for searches
+    ordering_key=Text,  # if set, ordered claims go by this and not by group_key
     created_at=BigInteger,  # starts again when the row is replayed, or when its `due_at` comes
     inserted_at=BigInteger,  # the first `created_at`, once that has changed
     state=Text,  # ready, retry or dead
-    claim=Text,  # the instance that works on it
+    claim=Text,  # the token of the lease under which an instance works on it
     crashes=Integer,  # tries in a row that ended with the death of a process
     attempts=Integer,
     fingerprint=LargeBinary,  # `Delivery.key`, kept through retries
@@ -153,7 +153,7 @@ def id_list(ids: Any) -> str:
 
 
 def word(text: str) -> sa.ColumnElement[str]:
-    """A constant spelt out in the statement: a partial index is not used for a bound value."""
+    """A text constant written into the SQL. A planner cannot match a bound value to a partial index's condition."""
     return sa.literal_column(f"'{text}'", Text)
 
 
@@ -214,11 +214,11 @@ def inserted_at() -> sa.ColumnElement[int]:
 
 
 def automatic_id() -> sa.ColumnElement[str]:
-    """Stands in for a missing id. It holds the row's time, since a restored database uses row numbers again."""
+    """The id of a message that was stored without one. It has the row's time, since a restore reuses row numbers."""
     database = sa.literal_column(f"(SELECT substr(id, 1, 8) FROM {store.name})", Text)
     is_timed = inserted_at() >= sa.literal_column(f"(SELECT timed_ids_from FROM {store.name})")
     time = sa.case((is_timed, word("-") + sa.cast(inserted_at(), Text)), else_=word(""))
-    # Not a CASE on IS NULL, which SQLite 3.40 gets wrong in a RETURNING clause.
+    # This uses coalesce because SQLite 3.40 gets CASE WHEN ... IS NULL wrong in a RETURNING clause.
     return sa.func.coalesce(messages.c.message_id, database + word("-") + sa.cast(messages.c.id, Text) + time)
 
 

@@ -123,7 +123,7 @@ class _DatabaseFile:
         return connection
 
     def remember_wal(self, connection: _FileConnection) -> None:
-        """Notes which -wal file belongs to this database. While it is open, no other file can get its inode."""
+        """Notes which -wal file belongs to this database. We keep it open, so no other file can get its inode."""
         self.close()
         with self._lock, suppress(OSError):
             self._wal = connection.inode, os.open(f"{self.path}-wal", os.O_RDONLY)

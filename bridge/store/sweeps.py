@@ -40,7 +40,7 @@ _EXPIRE = sa.update(m).where(m.c.id == sa.bindparam("row"), _FREE).values(**FAIL
 
 
 def _front(condition: Any) -> sa.Select[Any]:
-    # Ids rise with time, so the old rows are at the front.
+    # Row numbers rise with time, so only the first `most` rows need to be looked at, and no index of times is needed.
     select = sa.select(m.c.id, m.c.created_at).where(
         sorted_equal(m.c.queue, sa.bindparam("queue_name", type_=sa.Text)), condition
     )
@@ -73,7 +73,7 @@ def expire(database: Database, queue: str, age: float, rule: str, error: str, *,
                 connection.execute(_EXPIRE, [{"row": row.id, **_expired(row, rule, error)} for row in found])
             progress.count(connection, {(rule or queue, "dropped" if discard else "dead"): len(found)})
         total += len(found)
-        database.signals.send([queue])  # in order, the rows behind them are free now
+        database.signals.send([queue])  # for an ordered rule, the rows behind them are free now
         database.signals.send([queue], dead=True)
 
 
@@ -102,7 +102,7 @@ def prune_receipts(database: Database) -> None:
 
 
 def prune_records(database: Database, keep: float, subjects: Sequence[str]) -> None:
-    """`subjects` are the rules and topics of the config, whose counters stay however long they have been still."""
+    """`subjects` are the rules and topics of the config, whose counters stay however long they are unchanged."""
     old = now - int(keep * 1000)
     newest_first = sa.select(reports.c.started_at).order_by(reports.c.started_at.desc())
     _prune(database, reports, "id", sa.and_(reports.c.started_at < old, reports.c.ended_at < old))

@@ -27,6 +27,7 @@ class Tables(NamedTuple):
     has_store: bool  # it has the tables that only a store needs
 
     def serve(self, *, store: bool) -> bool:
+        """Are they enough for this program, as a store or else as the database of a queue?"""
         return self.version == VERSION and (self.has_store or not store)
 
 

@@ -92,7 +92,7 @@ class Watcher:
 
     def _listening(self, notices: Callable[[], set[str]], descriptor: int) -> Wait:
         def wait(seconds: float) -> None:
-            # Reading comes first, because notices that came with the answer to a check are no longer in the socket.
+            # Read before sleeping: the driver may hold notices that came with an answer, and the socket has lost those.
             queues = notices()
             self.database.signals.send(queues)
             if "" in queues:  # a row with a due time
@@ -122,7 +122,7 @@ class Watcher:
         with self.database.connect() as connection:
             found = connection.execute(_queue_states(tuple(sorted({waiter.queue for waiter in waiters})))).all()
         for queue, ready, dead, due_at, clock in found:
-            due_in = None if due_at is None else due_at - clock  # in SQL, a producer's odd time could overflow
+            due_in = None if due_at is None else due_at - clock  # not in SQL, where an extreme due_at overflows
             if due_in is not None and due_in <= 0:
                 promote(self.database, queue)
             if due_in is not None:
@@ -135,19 +135,20 @@ class Watcher:
 
 @lru_cache(8)
 def _queue_states(queues: tuple[str, ...]) -> "sa.Select[*tuple[Any, ...]]":
+    """Selects for each queue: its name, whether it has ready rows and dead letters, its next due time, the time."""
     names = sa.values(sa.column("name", sa.Text), name="watched").data([(queue,) for queue in queues]).cte("watched")
     here = m.c.queue == names.c.name
     next_due = sa.select(sa.func.min(m.c.due_at)).where(here, m.c.due_at.is_not(None)).scalar_subquery()
 
     def has(condition: Any) -> sa.ColumnElement[bool]:
-        # Not EXISTS, which PostgreSQL may answer by reading every row of every queue into a hash table.
+        # LIMIT 1 stands in for EXISTS, which PostgreSQL may answer by hashing every row of every queue.
         return sa.select(m.c.queue).where(here, condition).limit(sa.literal_column("1")).scalar_subquery().is_not(None)
 
     return sa.select(names.c.name, has(is_ready()), has(in_state("dead")), next_due, now)
 
 
 def promote(database: Database, queue: str) -> None:
-    """Makes the rows whose time has come ready. One that was posted for later starts its clocks now."""
+    """Makes the rows whose time has come ready. The age of one that was posted for later counts from then."""
     due = sa.select(m.c.id).where(m.c.queue == queue, m.c.due_at <= now).order_by(m.c.due_at).limit(PROMOTE_AT_ONCE)
     due_now = due.with_for_update(skip_locked=True).correlate(None)
     entered = sa.case(

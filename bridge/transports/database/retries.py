@@ -1,4 +1,4 @@
-"""Keeps in the store the messages of a source that cannot keep them: its failures, and those that it may discard."""
+"""The engine's RetryStore: keeps a source's failed messages as rows, and those that the source may discard."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -34,7 +34,7 @@ class RetryRows:
         return new
 
     def add_untried(self, deliveries: Sequence[Delivery]) -> list[bool]:
-        if fault := self.source.lease.fault:  # they can run without the store, so they must not wait for it
+        if fault := self.source.lease.fault:  # fail at once: the messages can run without the store
             raise Unavailable(fault)
         encoded = [(*self._encode(delivery, plain=False), fingerprint_of(delivery)) for delivery in deliveries]
         with self.database.transaction() as connection:
@@ -53,7 +53,7 @@ class RetryRows:
         return (rows.encode_failed if plain else rows.encode)(self.queue, message)
 
     def _need_rows(self, connection: sa.Connection, deliveries: Sequence[Delivery]) -> list[bool]:
-        """A receipt only says that a row may exist. If that row is gone, this delivery needs one of its own."""
+        """Writes receipts, and tells which deliveries need a row: the new ones, and those whose earlier row is gone."""
         scope = f"parked {self.queue}"
         for delivery in deliveries:
             delivery.receipt = enqueue.receipt_of(scope, delivery)
