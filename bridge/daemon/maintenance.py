@@ -106,5 +106,8 @@ class Maintenance:
             with suppress(BridgeError):
                 sweeps.prune_receipts(database)
         config = self.config
+        for database in list(self._databases.leases):
+            with suppress(BridgeError):  # the role of a queue's database need not have the right to delete leases
+                sweeps.prune_leases(database, config.store.keep_reports)
         with suppress(BridgeError):
             sweeps.prune_records(self.database, config.store.keep_reports, [*config.rules, *config.topics])

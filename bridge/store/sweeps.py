@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from bridge.store import progress
+from bridge.store import progress, upgrade
 from bridge.store.database import Database
 from bridge.store.enqueue import FAILED
 from bridge.store.failures import FailedAttempt
@@ -34,6 +34,7 @@ from bridge.store.schema import (
 m = messages
 PIECE = 2000
 MAX_REPORTS = 200_000
+MAX_LEASES = 1000
 DAY = 86_400_000
 _FREE = sa.and_(not_dead(), unclaimed())
 _EXPIRE = sa.update(m).where(m.c.id == sa.bindparam("row"), _FREE).values(**FAILED)
@@ -101,6 +102,20 @@ def prune_receipts(database: Database) -> None:
     _prune(database, receipts, "key", receipts.c.expires_at < now)
 
 
+def _delete_ended_leases(keep: float) -> sa.Delete:
+    # The number is limited too, since a service may restart all day long.
+    recent = sa.select(instances.c.id).order_by(instances.c.seen_at.desc()).limit(MAX_LEASES).correlate(None)
+    is_old = instances.c.seen_at < now - int(keep * 1000)
+    return sa.delete(instances).where(instances.c.ended.is_not(None), is_old | instances.c.id.not_in(recent))
+
+
+def prune_leases(database: Database, keep: float) -> None:
+    """For a database that only holds queues. A store, even another config's, is left to its own `prune_records`."""
+    with database.write() as connection:
+        if not upgrade.has_store(connection):
+            connection.execute(_delete_ended_leases(keep))
+
+
 def prune_records(database: Database, keep: float, subjects: Sequence[str]) -> None:
     """`subjects` are the rules and topics of the config, whose counters stay however long they are unchanged."""
     old = now - int(keep * 1000)
@@ -112,13 +127,9 @@ def prune_records(database: Database, keep: float, subjects: Sequence[str]) -> N
         "id",
         reports.c.started_at < newest_first.offset(MAX_REPORTS).limit(1).correlate(None).scalar_subquery(),
     )
-    # A service that restarts all day long must not fill the table either.
-    recent = sa.select(instances.c.id).order_by(instances.c.seen_at.desc()).limit(1000).correlate(None)
     with database.write() as connection:
         for statement in (
-            sa.delete(instances).where(
-                instances.c.ended.is_not(None), (instances.c.seen_at < old) | instances.c.id.not_in(recent)
-            ),
+            _delete_ended_leases(keep),
             sa.delete(workers).where(workers.c.instance.not_in(sa.select(instances.c.id))),
             sa.delete(samples).where(samples.c.at < now - DAY),
             sa.delete(alerts).where(alerts.c.cleared_at < old),

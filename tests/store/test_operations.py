@@ -411,6 +411,8 @@ def test_only_old_ended_leases_are_pruned(store):
     add_lease(store, "old", seen_at=1, ended="'stopped'")
     add_lease(store, "recent", ended="'stopped'")
     add_lease(store, "late", seen_at=1, until=1)
+    sweeps.prune_leases(store, 3600)  # it might be another config's store, with a longer `keep_reports`
+    assert len(overview.instances_seen(store)) == 5
     sweeps.prune_records(store, 3600, [])
     assert {row.id for row in overview.instances_seen(store)} == {"one", "two", "recent", "late"}
 
