@@ -71,7 +71,7 @@ def exact(message):
 def read(key=None, headers=(), body=b"", millis=1500, label="Q", topic="t", offset=7):
     headers = [(name, value.encode() if isinstance(value, str) else value) for name, value in headers]
     record = Record(topic, 3, offset, key, body, headers, timestamp=(1, millis))
-    return RecordDecoder(label, "cluster", topic, 3).deliveries([record])[0]
+    return RecordDecoder(label, "cluster", topic).deliveries([record])[0]
 
 
 def users(headers):
@@ -94,6 +94,7 @@ def test_foreign_key_and_headers_come_out_as_they_went_in(key, headers):
 
 def as_sent(delivery):
     value, key, headers = record_of(delivery)
+    headers = headers.items() if isinstance(headers, dict) else headers
     return value, key, [(name, each.encode() if isinstance(each, str) else each) for name, each in headers]
 
 
@@ -129,7 +130,7 @@ def test_a_copy_is_the_same_whether_or_not_the_record_was_decoded(record, hops):
 
 def test_copying_an_ordinary_record_does_not_decode_it():
     delivery = read(b"key", [("a", b"1"), ("b", None)])
-    assert users(record_of(delivery)[2]) == [("a", b"1"), ("b", None)]
+    assert users(as_sent(delivery)[2]) == [("a", b"1"), ("b", None)]
     assert delivery.decoded is None
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from confluent_kafka import Message as Record
@@ -15,7 +15,7 @@ from bridge.errors import Reject
 from bridge.message import Message, Origin, from_millis
 from bridge.transports.kafka import content_headers
 from bridge.transports.kafka.content_headers import Headers
-from bridge.transports.kit.envelope import META, ORIGIN_ID, ORIGIN_QUEUE, seal, unseal
+from bridge.transports.kit.envelope import META, ORIGIN_ID, seal, unseal
 from bridge.transports.kit.headers import NO_FORM, HeaderRules, NoForm
 
 LAYOUT = "kafka.headers"  # in `extras` when a header name repeats: every name, in the record's order
@@ -44,65 +44,73 @@ _RULES: HeaderRules[bytes | None] = HeaderRules(
 )
 
 
+class RawRecord(msgspec.Struct, gc=False):
+    """A delivery's `raw`. The driver's record, with its list of pairs, would cost far more in garbage collection."""
+
+    value: bytes | None
+    key: bytes | None
+    headers: dict[str, Any]
+    offset: int
+    millis: int
+    id: str  # topic:partition:offset
+
+
 class RecordDecoder:
-    """Makes deliveries of one partition's records. Calling it gives a record's message, so it is their `decode`."""
+    """Makes deliveries of a topic's records. Calling it gives a record's message, so it is their `decode`."""
 
-    def __init__(self, label: str, cluster: str, topic: str, partition: int) -> None:
-        self.label, self.topic = label, topic
-        self.id_prefix = f"{topic}:{partition}:"  # with the offset behind it, this is a record's `origin.id`
-        self._identity_prefix = f"kafka:{cluster}:{self.id_prefix}"
+    def __init__(self, label: str, cluster: str, topic: str) -> None:
+        self.label, self.cluster, self.topic = label, cluster, topic
 
-    def deliveries(self, records: list[Record], room: int = 2**63) -> list[Delivery]:
-        """Stops once past `room` bytes. Only an envelope can hold hops or an expiry, so the rest stay undecoded."""
+    def deliveries(self, records: list[Any], room: int = 2**63) -> list[Delivery]:
+        """For records of one partition. Adds no more once they have passed `room` bytes."""
+        id_prefix, cluster = f"{self.topic}:{records[0].partition()}:", self.cluster
         deliveries = []
         for record in records:
-            size = len(record) + len(record.key() or b"")
-            identity = f"{self._identity_prefix}{record.offset()}:{record.timestamp()[1]}"
-            message = error = headers = None
+            key, offset, millis = record.key(), record.offset(), record.timestamp()[1]
+            position, size, error = f"{id_prefix}{offset}", len(record) + len(key or b""), None
             try:
-                headers = _headers_of(record)
+                pairs: Any = _headers_of(record) or ()
             except (SystemError, UnicodeDecodeError):
-                message, position = self(record, has_headers=False), f"{self.id_prefix}{record.offset()}"
-                error = Reject(f"the headers of record {position} cannot be read: a name is not UTF-8")
-            for name, value in cast(Headers, headers or ()):
-                if value:
-                    size += len(value)
-                if name == META:
-                    message = message or self(record)
-            deliveries.append(Delivery(message, None, size, identity, error, raw=record, decode=self))
+                pairs, error = (), Reject(f"the headers of record {position} cannot be read: a name is not UTF-8")
+            headers = {}
+            for name, value in pairs:
+                headers[name] = value
+                size += len(value) if value else 0
+            raw = RawRecord(record.value(), key, headers, offset, millis, position)
+            # The worker must see the hops and the expiry in an envelope, and `raw` has no room for a repeated name.
+            message = self(raw, pairs) if META in headers or len(headers) < len(pairs) or error else None
+            identity = f"kafka:{cluster}:{position}:{millis}"
+            deliveries.append(Delivery(message, None, size, identity, error, raw=raw, decode=self))
             if (room := room - size) < 0:
                 break
         return deliveries
 
-    def __call__(self, record: Record, has_headers: bool = True) -> Message:
-        message = Message(record.value())
-        if (key := record.key()) is not None:
-            message.group = key.decode("utf-8", "surrogateescape")
-        headers: Any = has_headers and record.headers()
-        if headers:
-            stated = None
-            if headers[-1][0] in content_headers.NAMES:
-                headers, stated = content_headers.split(headers)
-            parameters = message.parameters
-            for name, value in headers:
-                try:
-                    parameters[name] = None if value is None else value.decode()
-                except UnicodeDecodeError:
-                    parameters[name] = value
-            if len(parameters) < len(headers):
-                _collect_repeated(message, headers)
-            if not _OUR_NAMES.isdisjoint(parameters):
-                _restore_fields(message)
-            if not content_headers.NAMES.isdisjoint(parameters):
-                content_headers.fill(message)
-            if META in parameters:
-                message = unseal(message)
-            if stated:
-                content_headers.overrule(message, stated)
+    def __call__(self, record: RawRecord, pairs: Headers | None = None) -> Message:
+        message, stated = Message(record.value), None
+        if record.key is not None:
+            message.group = record.key.decode("utf-8", "surrogateescape")
+        if pairs:
+            pairs, stated = content_headers.split(pairs)
+        parameters = message.parameters
+        for name, value in pairs or record.headers.items():
+            try:
+                parameters[name] = None if value is None else value.decode()
+            except UnicodeDecodeError:
+                parameters[name] = value
+        if pairs and len(parameters) < len(pairs):
+            _collect_repeated(message, pairs)
+        if not _OUR_NAMES.isdisjoint(parameters):
+            _restore_fields(message)
+        if not content_headers.NAMES.isdisjoint(parameters):
+            content_headers.fill(message)
+        if META in parameters:
+            message = unseal(message)
+        if stated:
+            content_headers.overrule(message, stated)
         if message.origin is None:
-            message.origin = Origin(self.label, f"{self.id_prefix}{record.offset()}", self.topic)
+            message.origin = Origin(self.label, record.id, self.topic)
             if message.timestamp is None:
-                message.timestamp = _time(record.timestamp()[1])
+                message.timestamp = _time(record.millis)
         return message
 
 
@@ -138,45 +146,37 @@ def _time(millis: int) -> datetime | None:
         return None
 
 
-def record_of(delivery: Delivery) -> tuple[bytes | None, bytes | None, Headers]:
+def record_of(delivery: Delivery) -> tuple[bytes | None, bytes | None, Headers | dict[str, Any]]:
     """The value, key and headers to write. The record's own time is that of sending.
 
     Decoding and encoding would give an ordinary record its own key and headers again, followed by those for its time
     and origin. So if nothing has decoded it yet, only these last are made, by `encode` and once for many records.
     """
     if delivery.decoded is None and type(source := delivery.decode) is RecordDecoder:
-        record = delivery.raw
-        headers = record.headers() or ()
-        origin = _origin_headers(source.label, source.topic, delivery.fetch.hops)
-        if origin and _pass_unchanged(*[name for name, _ in headers]):
-            origin_id, time = f"{source.id_prefix}{record.offset()}", _time_headers(record.timestamp()[1])
-            return record.value(), record.key(), [*headers, *time, origin[0], (ORIGIN_ID, origin_id), origin[1]]
+        raw = delivery.raw
+        if origin := _origin_headers(source.label, source.topic, delivery.fetch.hops, *raw.headers):
+            return raw.value, raw.key, {**raw.headers, **_time_headers(raw.millis), **origin, ORIGIN_ID: raw.id}
     message = delivery.message
     return message.body, *encode(message)
 
 
-@lru_cache(1024)
-def _pass_unchanged(*names: str) -> bool:
-    """Does each of these headers become one parameter, and fill no field?"""
-    return (
-        len(set(names)) == len(names)
-        and content_headers.NAMES.isdisjoint(names)
-        and all(map(_RULES.allows_name, names))
-    )
-
-
 @lru_cache(64)
-def _time_headers(millis: int) -> Headers:
-    return encode(Message(timestamp=_time(millis)))[1]
+def _time_headers(millis: int) -> dict[str, Any]:
+    return dict(encode(Message(timestamp=_time(millis)))[1])
 
 
 @lru_cache(1024)
-def _origin_headers(label: str, topic: str, hops: int) -> Headers | None:
-    """The headers before and after ORIGIN_ID. None if the envelope has the id too, as for an unusual name."""
+def _origin_headers(label: str, topic: str, hops: int, *names: str) -> dict[str, Any] | None:
+    """The envelope's headers for all records of a topic that have headers of these names, with a sample ORIGIN_ID.
+
+    None if the envelope differs between them: a header fills a field or is hidden, or an unusual name puts the id in it.
+    """
     longest_id = f"{topic}:{2**31}:{2**63}"
-    headers = encode(Message(origin=Origin(label, longest_id, topic), hops=hops))[1]
-    is_shared = [name for name, _ in headers] == [ORIGIN_QUEUE, ORIGIN_ID, META] and longest_id not in headers[2][1]
-    return [(name, text.encode()) for name, text in headers[::2]] if is_shared else None
+    headers = dict(encode(Message(origin=Origin(label, longest_id, topic), hops=hops))[1])
+    are_parameters = content_headers.NAMES.isdisjoint(names) and all(map(_RULES.allows_name, names))
+    if not are_parameters or len(headers) > 3 or longest_id in headers[META]:
+        return None
+    return {name: text.encode() for name, text in headers.items()}
 
 
 def encode(message: Message) -> tuple[bytes | None, Headers]:

@@ -65,6 +65,7 @@ class Member:
         self.fault: str | None = None
         self.topic = topic  # None until it exists
         self._queue, self._locator, self._cluster, self._wake = queue, locator, cluster, wake
+        self._decoder = RecordDecoder(queue.label, cluster.id, queue.name)
         self._changed = threading.Condition()  # guards the inbox and the partitions
         # Each item is a run of one partition's records, or of events, such as that a partition has ended.
         self._inbox: Inbox[list[Any]] = Inbox(lambda run: sum(map(len, run)))
@@ -99,9 +100,8 @@ class Member:
     def _deliver(self, run: list[Any], size: int) -> list[Delivery]:
         """Makes deliveries of the first records of a run, until they are past `size` bytes."""
         partition = self._partitions[run[0].partition()]
-        decoder = RecordDecoder(self._queue.label, self._cluster.id, self._queue.name, partition.number)
-        deliveries = decoder.deliveries(run, size)
-        offsets = [record.offset() for record in run[: len(deliveries)]]
+        deliveries = self._decoder.deliveries(run, size)
+        offsets = [delivery.raw.offset for delivery in deliveries]
         handle, keys = partition.take(offsets, run[0].leader_epoch())
         for delivery, key in zip(deliveries, keys, strict=True):
             delivery.handle, delivery.fingerprint = handle, key
@@ -124,7 +124,7 @@ class Member:
     def ack(self, deliveries: Iterable[Delivery]) -> None:
         with self._changed:
             for run, settled in groupby(deliveries, attrgetter("handle")):
-                run.partition.settle(run, [delivery.raw.offset() for delivery in settled])
+                run.partition.settle(run, [delivery.raw.offset for delivery in settled])
             self._changed.notify()
 
     def partitions(self) -> dict[int, Partition]:

@@ -36,12 +36,12 @@ def probe(queue: KafkaSettings, context: TransportContext) -> int | None:
 def peek(queue: KafkaSettings, context: TransportContext) -> Iterator[Message]:
     with connected(queue, context) as cluster:
         ranges = _unread(Locator(queue, context), cluster)
-        decoders = {n: RecordDecoder(queue.label, cluster.id, queue.name, n) for n in ranges}
+        decoder = RecordDecoder(queue.label, cluster.id, queue.name)
         brief = {"group.id": queue.group, "fetch.wait.max.ms": 10, "queued.min.messages": _CHUNK}
         with build(Consumer, queue, READING | brief) as consumer:
             partitions = (_read(consumer, queue.name, n, unread) for n, unread in ranges.items())
             for record in heapq.merge(*partitions, key=lambda record: record.timestamp()[1]):
-                yield decoders[record.partition() or 0].deliveries([record])[0].message
+                yield decoder.deliveries([record])[0].message
 
 
 def _read(consumer: Consumer, topic: str, partition: int, unread: OffsetRange) -> Iterator[Record]:
