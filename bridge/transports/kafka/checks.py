@@ -22,7 +22,7 @@ def check_source(queue: KafkaSettings, context: TransportContext) -> list[str]:
         require_topic_id(queue, topic)
         try:
             # Kafka checks the rights to read before it finds that there is no such partition, so nothing is committed.
-            cluster.commit(queue, [TopicPartition(queue.name, _NO_PARTITION, 0)])
+            cluster.group(queue).commit([TopicPartition(queue.name, _NO_PARTITION, 0)])
         except KafkaException as error:
             if code(error) == KafkaError.GROUP_AUTHORIZATION_FAILED:
                 raise Down(f"{queue.key}: this user needs the right Read on the group {queue.group}") from None

@@ -2,10 +2,11 @@
 
 import re
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from confluent_kafka import KafkaError, KafkaException, Producer
+from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 from bridge.common import log
 from bridge.common.secrets import redact
@@ -64,17 +65,43 @@ def code(error: KafkaException) -> int:
     return int(error.args[0].code())
 
 
-def start_client_thread(
-    name: str, work: Callable[[], None], fail: Callable[[str], None], finish: Callable[[], None]
-) -> threading.Thread:
-    """Runs `work` and then `finish` on a thread. If `work` raises, `fail` gets the reason first, so rules reconnect."""
+def checked(partitions: list[TopicPartition]) -> list[TopicPartition]:
+    for partition in partitions:
+        if partition.error:
+            raise KafkaException(partition.error)
+    return partitions
 
-    def run() -> None:
-        for step in (work, finish):
-            try:
-                step()
-            except BaseException as error:
-                fail(redact(f"internal error in thread {name}: {type(error).__name__}: {error}"))
-                log.exception("internal error", thread=name)
 
-    return start_thread(name, run)
+class ClientThread(ABC):
+    """The owner of a client that needs a thread. An error on that thread becomes a `fault`, so the rules reconnect."""
+
+    def __init__(self) -> None:
+        self.fault: str | None = None
+        self._closing = threading.Event()
+
+    @abstractmethod
+    def _run(self) -> None: ...
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """Follows `_run`, however that has ended. It keeps the client for its users until `close` is called."""
+
+    def _start(self, name: str) -> threading.Thread:
+        def run() -> None:
+            for step in (self._run, self._finish):
+                try:
+                    step()
+                except BaseException as error:
+                    self._fail(redact(f"internal error in thread {name}: {type(error).__name__}: {error}"))
+                    log.exception("internal error", thread=name)
+
+        return start_thread(name, run)
+
+    def _fail(self, reason: str) -> None:
+        self.fault = self.fault or reason
+
+    def is_broken(self) -> bool:
+        return self.fault is not None
+
+    def close(self) -> None:
+        self._closing.set()

@@ -1,6 +1,5 @@
 """Asks a cluster for all but records: whether it answers, its topics and offsets, and a group's commits."""
 
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -12,7 +11,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from bridge.errors import Down
 from bridge.transports.context import TransportContext
-from bridge.transports.kafka.client import build, code, explain, start_client_thread
+from bridge.transports.kafka.client import ClientThread, build, code, explain
 from bridge.transports.kafka.group import GroupOffsets
 from bridge.transports.kafka.settings import KafkaSettings
 from bridge.transports.kit.connections import Shared
@@ -20,7 +19,6 @@ from bridge.transports.kit.connections import Shared
 TIMEOUT = 9.0  # seconds of silence that make an outage
 PING = 2.0  # seconds between pings, and the wait for each
 NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.LEADER_NOT_AVAILABLE)
-_HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS)
 _SETTINGS_TIMEOUT = 3.0
 _FIRST, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
@@ -39,17 +37,17 @@ class TopicInfo(NamedTuple):
     rights: set[str] | None  # what the user may do with it, if that was asked and the service tells
 
 
-class Cluster:
+class Cluster(ClientThread):
     """An admin client that all queues with the same connection settings share.
 
     librdkafka reconnects for ever without telling, so a thread pings the cluster, and sets `fault` in an outage.
     """
 
     def __init__(self, queue: KafkaSettings) -> None:
-        self.fault: str | None = None
+        super().__init__()
+        self._ping_topic = queue.name  # any topic will do, since even a refusal shows that the cluster answers
         self._cause: KafkaError | None = None
         self._all_down = self._has_controller = False
-        self._closing = threading.Event()
         self._groups: dict[str, GroupOffsets] = {}
         settings = {"error_cb": self._on_error, "allow.auto.create.topics": False}
         self._client: AdminClient | None = build(AdminClient, queue, settings)
@@ -58,7 +56,7 @@ class Cluster:
         except BaseException:
             self._destroy()
             raise
-        start_client_thread("kafka-watch", lambda: self._watch(queue.name), self._fail, self._finish)
+        self._start("kafka-watch")
 
     @property
     def _admin(self) -> AdminClient:
@@ -68,17 +66,8 @@ class Cluster:
         return client
 
     def _finish(self) -> None:
-        self._closing.wait()  # after a fault, the users need the client until they have noticed it
+        self._closing.wait()
         self._destroy()
-
-    def _fail(self, reason: str) -> None:
-        self.fault = self.fault or reason
-
-    def is_broken(self) -> bool:
-        return self.fault is not None
-
-    def close(self) -> None:
-        self._closing.set()
 
     def _destroy(self) -> None:
         for group in list(self._groups.values()):
@@ -100,15 +89,14 @@ class Cluster:
                 self._admin.poll(0)
         raise Down(self._diagnose())
 
-    def _watch(self, topic: str) -> None:
-        """Pings by asking about a topic. Any topic will do, since even a refusal shows that the cluster answers."""
+    def _run(self) -> None:
         heard = time.monotonic()
         while not self._closing.wait(PING):
             for group in list(self._groups.values()):
                 group.close(if_idle_for=60)
             self._admin.poll(0)
             try:
-                self.confirm_id(topic, PING)
+                self.confirm_id(self._ping_topic, PING)
                 heard, self._cause, self._all_down = time.monotonic(), None, False
             except KafkaException:
                 self._admin.poll(0)
@@ -122,6 +110,9 @@ class Cluster:
             return f"Kafka gave no answer for {TIMEOUT:g} s"
         headline = {KafkaError._AUTHENTICATION: "Kafka refused the login", KafkaError._SSL: "TLS with Kafka failed"}
         return f"{headline.get(self._cause.code(), 'Kafka is unreachable')}: {explain(self._cause)}"
+
+    def group(self, queue: KafkaSettings) -> GroupOffsets:
+        return self._groups.setdefault(queue.group, GroupOffsets(queue))
 
     # The methods below raise KafkaException.
 
@@ -177,23 +168,6 @@ class Cluster:
             return {}
         return {name: entry.value for name, entry in entries.items() if entry.value is not None}
 
-    def committed(
-        self, queue: KafkaSettings, partitions: list[int], timeout: float = TIMEOUT
-    ) -> dict[int, TopicPartition]:
-        """The group's commits, for the partitions that have one."""
-        answer = self._groups.setdefault(queue.group, GroupOffsets()).read(queue, partitions, timeout)
-        return {found.partition: found for found in checked(answer) if found.offset >= 0}
-
-    def commit(self, queue: KafkaSettings, offsets: list[TopicPartition]) -> bool:
-        """Commits from outside the group. False if it has members, since Kafka then takes commits only from them."""
-        try:
-            checked(self._groups.setdefault(queue.group, GroupOffsets()).write(queue, offsets))
-        except KafkaException as error:
-            if code(error) not in _HAS_MEMBERS:
-                raise
-            return False
-        return True
-
     def ranges(self, topic: str, partitions: list[int], timeout: float = TIMEOUT) -> dict[int, OffsetRange]:
         """What each partition holds. Records of an open transaction count, since they still wait to be read."""
         firsts = self._offsets(topic, partitions, _FIRST, timeout)
@@ -233,13 +207,6 @@ def _partitions(topic: Any) -> list[int]:
 def _result(futures: "Mapping[Any, Future[Any]]") -> Any:
     (future,) = futures.values()
     return future.result()
-
-
-def checked(partitions: list[TopicPartition]) -> list[TopicPartition]:
-    for partition in partitions:
-        if partition.error:
-            raise KafkaException(partition.error)
-    return partitions
 
 
 def _clusters() -> Shared[Cluster]:

@@ -10,8 +10,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from bridge.common.supervisor import in_background
 from bridge.errors import BridgeError, Down
 from bridge.store.positions import Position, Saved
-from bridge.transports.kafka.client import DENIED
-from bridge.transports.kafka.cluster import checked
+from bridge.transports.kafka.client import DENIED, checked
 from bridge.transports.kafka.locator import STORE_TIMEOUT, Locator
 from bridge.transports.kafka.partition import Partition
 from bridge.transports.kafka.resume import commit_for

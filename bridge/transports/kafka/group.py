@@ -5,49 +5,58 @@ The admin client has calls for this, but librdkafka crashes the process when the
 
 import threading
 import time
+from functools import partial
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from bridge.transports.kafka.client import build, code
+from bridge.transports.kafka.client import build, checked, code
 from bridge.transports.kafka.settings import KafkaSettings
 
 # A commit waits for the group's coordinator for as long as a session lasts.
 _SETTINGS = {"enable.auto.commit": False, "isolation.level": "read_uncommitted", "session.timeout.ms": 9000}
 _TRANSIENT = (KafkaError._TIMED_OUT, KafkaError._WAIT_COORD, KafkaError.NOT_COORDINATOR)
+_HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS)
 
 
 class GroupOffsets:
-    def __init__(self) -> None:
+    """The methods raise KafkaException."""
+
+    def __init__(self, queue: KafkaSettings) -> None:
+        self._build = partial(build, Consumer, queue, _SETTINGS | {"group.id": queue.group})
         self._lock = threading.Lock()  # the driver lets one thread at a time into a consumer
         self._consumer: Consumer | None = None
         self._used_at = 0.0
 
-    def read(self, queue: KafkaSettings, partitions: list[int], timeout: float) -> list[TopicPartition]:
-        """Raises KafkaException."""
-        wanted = [TopicPartition(queue.name, number) for number in partitions]
+    def committed(self, topic: str, partitions: list[int], timeout: float) -> dict[int, TopicPartition]:
+        """The commits of those partitions that have one."""
+        wanted = [TopicPartition(topic, number) for number in partitions]
         with self._lock:
             self._used_at, wait = time.monotonic(), 0.5
-            consumer = self._get_consumer(queue)
+            consumer = self._consumer = self._consumer or self._build()
             while True:
                 left = self._used_at + timeout - time.monotonic()
                 try:
-                    return consumer.committed(wanted, max(0.1, min(wait, left)))
+                    answer = consumer.committed(wanted, max(0.1, min(wait, left)))
+                    break
                 except KafkaException as error:
                     if code(error) not in _TRANSIENT or left <= wait:
                         raise
                     wait *= 2
                 finally:
                     _raise_refusal(consumer)
+        return {found.partition: found for found in checked(answer) if found.offset >= 0}
 
-    def write(self, queue: KafkaSettings, offsets: list[TopicPartition]) -> list[TopicPartition]:
-        """For a group that has no members. Raises KafkaException."""
-        with self._lock:
-            return self._get_consumer(queue).commit(offsets=offsets, asynchronous=False)
-
-    def _get_consumer(self, queue: KafkaSettings) -> Consumer:
-        if self._consumer is None:
-            self._consumer = build(Consumer, queue, _SETTINGS | {"group.id": queue.group})
-        return self._consumer
+    def commit(self, offsets: list[TopicPartition]) -> bool:
+        """False if the group has members, since Kafka then takes commits only from them."""
+        try:
+            with self._lock:
+                self._consumer = self._consumer or self._build()
+                checked(self._consumer.commit(offsets=offsets, asynchronous=False))
+        except KafkaException as error:
+            if code(error) not in _HAS_MEMBERS:
+                raise
+            return False
+        return True
 
     def close(self, *, if_idle_for: float = 0) -> None:
         if time.monotonic() - self._used_at >= if_idle_for:

@@ -58,7 +58,7 @@ class Locator:
     ) -> dict[int, PartitionState]:
         """The state of each partition. Changes nothing in Kafka or in the store."""
         reader = self.reader(cluster, topic)
-        commits = cluster.committed(self.queue, topic.partitions, timeout)
+        commits = cluster.group(self.queue).committed(reader.topic, topic.partitions, timeout)
         ours = {n: found for n, commit in commits.items() if (found := metadata_of(commit))}
         is_fresh = ask_store and self._ask_store(reader, can_do_without=bool(ours))
         saved, past = self._saved.get(reader, Saved("", {})), self._past or Past()
@@ -135,7 +135,7 @@ class Locator:
         if new or not any(state.stored for state in states.values()):
             saved = self._begin_in_store(reader, new)
         if new:
-            cluster.commit(self.queue, [commit_for(reader, n, saved.get(n, position)) for n, position in new.items()])
+            cluster.group(self.queue).commit([commit_for(reader, n, saved.get(n, first)) for n, first in new.items()])
 
     def alert_if_deleted(self, reader: Reader) -> None:
         """Raises the alert if the topic that the source last read is gone, and had unread records."""

@@ -169,7 +169,7 @@ def _time_headers(millis: int) -> dict[str, Any]:
 def _origin_headers(label: str, topic: str, hops: int, *names: str) -> dict[str, Any] | None:
     """The envelope's headers for all records of a topic that have headers of these names, with a sample ORIGIN_ID.
 
-    None if the envelope differs between them: a header fills a field or is hidden, or an unusual name puts the id in it.
+    None if the envelope would differ: a header fills a field or is hidden, or an unusual name puts the id in it.
     """
     longest_id = f"{topic}:{2**31}:{2**63}"
     headers = dict(encode(Message(origin=Origin(label, longest_id, topic), hops=hops))[1])

@@ -14,7 +14,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from bridge.contracts import WINDOW, WINDOW_BYTES, Delivery
 from bridge.errors import BridgeError, Down
-from bridge.transports.kafka.client import DENIED, build, code, explain, start_client_thread
+from bridge.transports.kafka.client import DENIED, ClientThread, build, code, explain
 from bridge.transports.kafka.cluster import PING, Cluster, TopicInfo
 from bridge.transports.kafka.committer import COMMIT_EVERY, Committer
 from bridge.transports.kafka.locator import Locator
@@ -38,7 +38,7 @@ READING: dict[str, Any] = {
 }
 _MEMBERSHIP = {
     "auto.offset.reset": "error",  # otherwise librdkafka passes over deleted records without telling how many
-    # Not cooperative-sticky: there librdkafka holds commits back during a rebalance, and may close without leaving.
+    # With cooperative-sticky, librdkafka holds commits back during a rebalance, and may close without leaving.
     "partition.assignment.strategy": "range",
     "session.timeout.ms": 10_000,
     "heartbeat.interval.ms": 1000,
@@ -46,8 +46,8 @@ _MEMBERSHIP = {
 }
 _INBOX_BYTES = WINDOW_BYTES // 2
 _RUN = 512  # the most offsets that a run spans; it divides a block of receipts, so no run lies in two
-_PAUSE_AFTER = 2.0  # a pause throws away what was prefetched, so a short wait for room does without
-_REVOKE_TIMEOUT = 3.0  # the wait for acknowledgements before a partition goes to another member
+_PAUSE_AFTER = 2.0  # seconds with a full inbox before fetching is paused, which throws away what was prefetched
+_REVOKE_TIMEOUT = 3.0  # seconds to wait for acknowledgements before a partition goes to another member
 # librdkafka reads on at its old offsets when a topic is deleted and made again, so the topic's id is checked before
 # records are handed on. A check is good for less time than librdkafka waits after a failed fetch, which is 0.5 s.
 _ID_GOOD_FOR = 0.25
@@ -55,14 +55,14 @@ _ID_WHEN_IDLE = 2.0
 TOPIC_TIMEOUT = 30.0  # seconds without an answer about the topic that make an outage, even if some broker answers
 
 
-class Member:
+class Member(ClientThread):
     """The driver lets one thread at a time into a consumer, so only `_run` and its callbacks touch it."""
 
     def __init__(
         self, locator: Locator, cluster: Cluster, topic: TopicInfo | None, exclusive: bool, wake: Callable[[], None]
     ) -> None:
+        super().__init__()
         queue = locator.queue
-        self.fault: str | None = None
         self.topic = topic  # None until it exists
         self._queue, self._locator, self._cluster, self._wake = queue, locator, cluster, wake
         self._decoder = RecordDecoder(queue.label, cluster.id, queue.name)
@@ -72,17 +72,17 @@ class Member:
         self._partitions: dict[int, Partition] = {}
         self._revoked: dict[int, Partition] = {}  # between a revocation and the next assignment
         self._assigned: dict[int, Partition] = {}  # the last assignment, also after it has been revoked
-        self._fetched: dict[int, int] = {}  # how far each partition was fetched when the inbox was last emptied
+        self._fetched: dict[int, int] = {}  # how far each partition has been fetched
         self._committer = Committer(locator, self._partitions)
         self._revocations = 0
-        self.has_joined = self._leaving = self._paused = False
+        self.has_joined = self._paused = False
         self._room_at = self._id_checked_at = time.monotonic()
         settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._committer.on_commit}
         if exclusive:
             # Under one name, a standby takes the place of a dead member at once and shuts out a frozen one.
             settings["group.instance.id"] = f"queue-bridge.{queue.name}"[:249]
         self._consumer = build(Consumer, queue, settings)
-        self._thread = start_client_thread("kafka-consume", self._run, self._fail, self._finish)
+        self._thread = self._start("kafka-consume")
 
     def read(self, count: int, size: int) -> list[Delivery]:
         deliveries: list[Delivery] = []
@@ -137,15 +137,14 @@ class Member:
         The deletion of a topic can revoke its partitions before the member has noticed that deletion.
         """
         with self._changed:
-            self._note_fetched()
             return sum(
                 max(0, max(ends.get(n, 0), self._fetched.get(n, 0), held.next_offset) - held.position().offset)
                 for n, held in self._assigned.items()
             )
 
-    def leave(self) -> None:
+    def close(self) -> None:
         with self._changed:
-            self._leaving = True
+            super().close()
             self._changed.notify()
         self._thread.join(4.5 if self._cluster.fault is None else 0.5)  # without a broker, leaving takes a session
 
@@ -163,8 +162,7 @@ class Member:
             self._fail(self._cluster.fault)
 
     def _finish(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._leaving)  # acknowledgements may still come
+        self._closing.wait()  # acknowledgements may still come
         try:
             self._committer.flush(self._consumer)
         finally:
@@ -172,15 +170,13 @@ class Member:
                 self._consumer.close()
 
     def _is_active(self) -> bool:
-        return not (self._leaving or self.fault or self._cluster.fault)
+        return not (self._closing.is_set() or self.fault or self._cluster.fault)
 
     def _fail(self, error: Exception | str) -> None:
         cause = explain(error) if isinstance(error, KafkaException) else str(error)
         if isinstance(error, KafkaException) and (code(error) == KafkaError.FENCED_INSTANCE_ID or "fenced" in cause):
             cause = "another exclusive consumer has taken over"
-        self.fault = (
-            self.fault or self._cluster.fault or f"topic {self._queue.name}, group {self._queue.group}: {cause}"
-        )
+        super()._fail(self._cluster.fault or f"topic {self._queue.name}, group {self._queue.group}: {cause}")
         self._wake()
 
     def _subscribe(self) -> None:
@@ -192,13 +188,12 @@ class Member:
                     self.topic = topic
                     break
             self._consumer.poll(0)
-            with self._changed:
-                self._changed.wait_for(lambda: self._leaving, 1.0)
+            self._closing.wait(1.0)
         if self.topic:
             self._consumer.subscribe([self._queue.name], self._on_assign, self._on_revoke, self._on_lost)
 
     def _retrying(self, ask: Callable[[], T]) -> T:
-        """A broker that restarts, or a leader that moves, fails a question or two."""
+        """Repeats a request, since a few of them fail whenever a broker restarts or a leader moves."""
         deadline = time.monotonic() + TOPIC_TIMEOUT
         while True:
             try:
@@ -209,6 +204,7 @@ class Member:
                 time.sleep(0.1)
 
     def _check_id(self, good_for: float) -> None:
+        """Raises Down if the topic is no longer the same. Asks only if the last answer is `good_for` seconds old."""
         if self.topic and (asked_at := time.monotonic()) >= self._id_checked_at + good_for:
             topic = self._retrying(lambda: self._cluster.topic(self._queue.name, PING))
             if topic is None or topic.id != self.topic.id:
@@ -216,6 +212,7 @@ class Member:
             self.topic, self._id_checked_at = topic, asked_at
 
     def _fetch(self) -> None:
+        """Fills the inbox. While that stays full it polls with fetching paused, so as to remain in the group."""
         with self._changed:
             self._pass_events()
             room, room_bytes = WINDOW - sum(map(len, self._inbox)), _INBOX_BYTES - self._inbox.size
@@ -250,6 +247,7 @@ class Member:
                 raise KafkaException(error)  # librdkafka reads on past a corrupt batch; we must not
         with self._changed:
             self._inbox.put(runs)
+            self._fetched |= {run[0].partition(): run[-1].offset() + 1 for run in runs if run[0].error() is None}
         if len(records) > len(errors):
             self._wake()
 
@@ -259,7 +257,8 @@ class Member:
             logs = self._retrying(lambda: self._cluster.ranges(self._queue.name, list(self._partitions)))
             self._check_id(0)
             with self._changed:
-                self._clear_inbox()
+                self._inbox.clear()
+                self._fetched.clear()  # the log may have been cut short
                 for number, held in self._partitions.items():
                     held.fit_into(logs[number])
             self._assign()
@@ -267,7 +266,7 @@ class Member:
     def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
         """A partition that comes straight back carries on, so that what the rule still holds is not taken twice."""
         revoked, self._revoked = self._revoked, {}
-        if self._leaving:  # closing the consumer serves an assignment that was already on its way
+        if self._closing.is_set():  # closing the consumer serves an assignment that was already on its way
             consumer.assign([])
             return
         try:
@@ -294,7 +293,7 @@ class Member:
                 self._partitions.update(partitions)
                 self._assigned = partitions
             if any(state.is_foreign for state in states.values()):
-                # Before any record is delivered, or after a crash the same reset would be obeyed a second time.
+                # Replace the reset before any record is delivered, or it would be obeyed again after a crash.
                 self._committer.commit_now(consumer)
             self._assign()
             self.has_joined = True
@@ -315,30 +314,23 @@ class Member:
                 self._retrying(partial(self._consumer.seek, place))
 
     def _on_revoke(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
-        """Every rebalance revokes all partitions."""
+        """Every rebalance revokes all partitions. Waits a while for what is in flight, and commits it."""
         partitions = dict(self._partitions)
         with self._changed:
-            self._clear_inbox()
+            self._inbox.clear()
             self._changed.wait_for(
-                lambda: self._leaving or not any(p.runs for p in partitions.values()), _REVOKE_TIMEOUT
+                lambda: self._closing.is_set() or not any(p.runs for p in partitions.values()), _REVOKE_TIMEOUT
             )
-        if not self._leaving:
+        if not self._closing.is_set():
             self._committer.flush(consumer)
         self._on_lost(consumer, revoked)
         self._revoked = partitions
 
     def _on_lost(self, consumer: Consumer, lost: list[TopicPartition]) -> None:
         with self._changed:
-            self._clear_inbox()
+            self._inbox.clear()
             self._partitions.clear()
         self._revocations += 1
-
-    def _note_fetched(self) -> None:
-        self._fetched |= {run[0].partition(): run[-1].offset() + 1 for run in self._inbox if run[0].error() is None}
-
-    def _clear_inbox(self) -> None:
-        self._note_fetched()
-        self._inbox.clear()
 
 
 def _run_of(record: Any) -> object:

@@ -1,13 +1,12 @@
 """A producer that several destinations share, and the thread that serves its delivery reports."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from confluent_kafka import KafkaException, Producer
 
 from bridge.transports.context import TransportContext
-from bridge.transports.kafka.client import build, explain, start_client_thread
+from bridge.transports.kafka.client import ClientThread, build, explain
 from bridge.transports.kafka.settings import KafkaSettings
 from bridge.transports.kit.connections import Shared
 
@@ -20,14 +19,13 @@ _WRITING = {
 }
 
 
-class SharedProducer:
+class SharedProducer(ClientThread):
     def __init__(self, queue: KafkaSettings, overrides: Mapping[str, int]) -> None:
-        self.fault: str | None = None
+        super().__init__()
         self.is_retired = False  # it holds abandoned records, so it gets no new users and ends with its last
         self.listeners: set[Callable[[], None]] = set()
         self.client = build(lambda chosen: Producer({**chosen, **overrides}), queue, _WRITING)
-        self._closing = threading.Event()
-        start_client_thread("kafka-produce", self._run, self._fail, self._finish)
+        self._start("kafka-produce")
 
     def is_broken(self) -> bool:
         return self.is_retired or self.fault is not None
@@ -35,7 +33,7 @@ class SharedProducer:
     def close(self) -> None:
         with suppress(KafkaException):
             self.client.purge(blocking=False)
-        self._closing.set()
+        super().close()
 
     def _run(self) -> None:
         while not self._closing.is_set():
@@ -48,9 +46,6 @@ class SharedProducer:
     def _notify(self) -> None:
         for listener in tuple(self.listeners):
             listener()
-
-    def _fail(self, reason: str) -> None:
-        self.fault = self.fault or reason
 
     def _finish(self) -> None:
         """After a fault of this thread, each destination must still answer for what it has in flight."""

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from bridge.errors import BridgeError
 from bridge.transports.context import TransportContext
-from bridge.transports.kafka.cluster import connected
+from bridge.transports.kafka.cluster import TIMEOUT, connected
 from bridge.transports.kafka.locator import Locator
 from bridge.transports.kafka.resume import commit_for, metadata_of, reset
 from bridge.transports.kafka.settings import KafkaSettings
@@ -28,7 +28,7 @@ def seek(
     with connected(queue, context) as cluster:
         if (topic := cluster.topic(queue.name)) is None:
             raise BridgeError(f"{queue.key}: topic {queue.name} does not exist")
-        reader, states = locator.reader(cluster, topic), locator.locate(cluster, topic)
+        group, reader, states = cluster.group(queue), locator.reader(cluster, topic), locator.locate(cluster, topic)
         if to == "earliest":
             offsets = {n: state.log.start for n, state in states.items()}
         elif to == "latest":
@@ -45,7 +45,7 @@ def seek(
 
         # Another program's commit would count as a later reset, so it must be replaced first.
         is_foreign = any(state.is_foreign for state in states.values())
-        if is_foreign and not cluster.commit(queue, commits):
+        if is_foreign and not group.commit(commits):
             raise BridgeError(
                 f"{queue.key}: another program, or queue-bridge 0.1.0, is reading in the group {queue.group}; "
                 "stop it first"
@@ -53,11 +53,9 @@ def seek(
         locator.save(reader, targets)
 
         def has_followed() -> bool:
-            found = cluster.committed(queue, topic.partitions)
+            found = group.committed(queue.name, topic.partitions, TIMEOUT)
             times = {n: ours.position.reset_at for n, commit in found.items() if (ours := metadata_of(commit))}
-            return all(times.get(n, 0) >= target.reset_at for n, target in targets.items()) or cluster.commit(
-                queue, commits
-            )
+            return all(times.get(n, 0) >= target.reset_at for n, target in targets.items()) or group.commit(commits)
 
         deadline = time.monotonic() + timeout
         while not (followed := has_followed()) and time.monotonic() < deadline:

@@ -58,7 +58,7 @@ class KafkaSource(Source):
             topic = cluster.topic(queue.name)
             self._locator.begin(cluster, topic)
             self._member = Member(self._locator, cluster, topic, context.exclusive, wake)
-            resources.callback(self._member.leave)
+            resources.callback(self._member.close)
             resources.callback(self._count_unread)
             self._heard_at = time.monotonic()  # when the topic last gave records or offsets
             self._ends: dict[int, int] = {}

@@ -20,7 +20,7 @@ CHUNK = 4000  # ActiveMQ refuses a header line over 10 KiB, and escaping can dou
 class _Meta(msgspec.Struct, omit_defaults=True, gc=False):
     v: int
     hops: int
-    place: str | None = msgspec.field(default=None, name="from")
+    place: str | None = msgspec.field(default=None, name="from")  # `Origin.destination`, if headers have the rest of it
     fields: dict[str, Any] = {}
     kinds: dict[str, str] = {}
     hidden: dict[str, Any] = {}
@@ -28,7 +28,7 @@ class _Meta(msgspec.Struct, omit_defaults=True, gc=False):
 
 ascii_json = json.JSONEncoder(separators=(",", ":")).encode
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(_Meta).decode
-_AS_THEY_ARE = frozenset({int, bool, datetime, type(None)})
+_AS_THEY_ARE = frozenset({int, bool, datetime, type(None)})  # msgspec writes these as `field_to_json` would
 _NOTHING: dict[str, Any] = {}
 
 
@@ -67,7 +67,8 @@ def seal(
             headers[ORIGIN_ID] = origin.id
         place = origin.destination
         if not (place and place.isascii() and is_plain(origin.queue) and is_plain(origin.id or "")):
-            headers = {name: _shown(text) for name, text in headers.items()}
+            # The headers are then only for people to read, and the exact origin travels as a field.
+            headers = {name: _printable(text) for name, text in headers.items()}
             carried["origin"], place = field_to_json(origin), None
     if message.failure:
         carried["failure"] = field_to_json(message.failure)
@@ -81,7 +82,7 @@ def seal(
     return headers
 
 
-def _shown(text: str) -> str:
+def _printable(text: str) -> str:
     return text if is_plain(text) else text.encode("unicode_escape").decode()[:255]
 
 
