@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 
-class Connection(Protocol):
+class Shareable(Protocol):
     def is_broken(self) -> bool: ...
 
     def close(self) -> None: ...
 
 
-C = TypeVar("C", bound=Connection)
+C = TypeVar("C", bound=Shareable)
 
 
 @dataclass
@@ -32,12 +32,13 @@ class Shared(Generic[C]):
         self._servers: dict[Hashable, _Server[C]] = {}
 
     def acquire(self, key: Hashable, connect: Callable[[], C]) -> C:
+        """A working connection of that key that has room, or else a new one. Each call is owed one `release`."""
         with self._lock:
             server = self._servers.setdefault(key, _Server())
         failures = server.failures
         with server.connecting:
             if server.error and server.failures != failures:
-                raise server.error  # those who queued behind a failed attempt do not each sit out their own
+                raise server.error  # the attempt that this call waited for has failed; another would take as long
             with self._lock:
                 for connection, users in server.users.items():
                     if users < self._limit and not connection.is_broken():
