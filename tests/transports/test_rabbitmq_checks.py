@@ -6,14 +6,12 @@ import pytest
 from bridge.contracts import Done
 from bridge.errors import BridgeError
 from bridge.message import Message
-from bridge.transports.context import TransportContext
 from tests.support import eventually, hand_over, make_queue, reading
-from tests.transports import test_amqp
-from tests.transports.test_amqp import fill, outage
+from tests.transports import test_rabbitmq
+from tests.transports.test_rabbitmq import ORDERED, SHARED, fill, outage
 
-pytestmark = test_amqp.pytestmark
-plain, make = test_amqp.plain, test_amqp.make
-SHARED, ORDERED = TransportContext("work", None), TransportContext("work", None, exclusive=True)
+pytestmark = test_rabbitmq.pytestmark
+plain, make = test_rabbitmq.plain, test_rabbitmq.make
 
 
 def exists(plain, kind, name):
@@ -47,32 +45,35 @@ def test_each_missing_right_is_named(rabbitmq, make, plain, name):
     refused("configure", "bridge-lock", make("-read", url).check_source, ORDERED)
     refused("write", "-read", make("-read", url, exchange=name + "-read").check_source, SHARED)
     refused("read", "-write", make("-read-write", url, exchange=name + "-write").check_source, SHARED)
-    refused("write", "amq.default", make("-write", url).check_destination)
-    refused("write", "-read", make("", url, exchange=name + "-read").check_destination)
-    refused("configure", "-new", make("", url, exchange=name + "-write-new", exchange_type="topic").check_destination)
-    assert make("", url, exchange=name + "-write").check_destination() == []
+    refused("write", "amq.default", make("-write", url).check_destination, SHARED)
+    refused("write", "-read", make("", url, exchange=name + "-read").check_destination, SHARED)
+    refused(
+        "configure",
+        "-new",
+        make("", url, exchange=name + "-write-new", exchange_type="topic").check_destination,
+        SHARED,
+    )
+    assert make("", url, exchange=name + "-write").check_destination(SHARED) == []
     assert "does not show this login" in make("-read-write", url, exchange=name + "-read").check_source(SHARED)[0]
-    assert [message.body for message in make("-read", url).peek()] == [b"0"]
+    assert [message.body for message in make("-read", url).peek(SHARED)] == [b"0"]
 
 
 def test_a_check_creates_consumes_binds_and_leaves_nothing(make, plain, name):
     new = make("new", exchange=name + "new", exchange_type="topic", queue_type="quorum")
-    assert new.check_source(ORDERED) == new.check_destination() == make("new").check_destination() == []
+    assert new.check_source(ORDERED) == new.check_destination(SHARED) == make("new").check_destination(SHARED) == []
     assert not any(exists(plain, kind, name + "new") for kind in ("queue", "exchange"))
     assert not exists(plain, "queue", name + "new.bridge-lock")
     with pytest.raises(BridgeError, match="x-message-ttl"):
-        make("new", arguments={"x-message-ttl": "1h"}).check_destination()
+        make("new", arguments={"x-message-ttl": "1h"}).check_destination(SHARED)
 
-    with reading(
-        (bound := make(exchange=name, exchange_type="direct", queue_type="quorum")).source(exclusive=True)
-    ) as take:
+    with reading((bound := make(exchange=name, exchange_type="direct", queue_type="quorum")).source(ORDERED)) as take:
         fill(bound, 1)
         take(1)
-        assert bound.check_source(ORDERED) == bound.check_destination() == make().check_destination() == []
+        assert bound.check_source(ORDERED) == bound.check_destination(SHARED) == make().check_destination(SHARED) == []
     assert make(exchange=name, binding_keys=["other"]).check_source(SHARED) == []
-    assert hand_over(make(exchange=name, routing_key="other").destination(), [Message()]) != [Done.DELIVERED]
+    assert hand_over(make(exchange=name, routing_key="other").destination(SHARED), [Message()]) != [Done.DELIVERED]
     fill(bound, 1)
-    eventually(lambda: bound.probe() == 2)
+    eventually(lambda: bound.probe(SHARED) == 2)
     assert plain.basic_get(name)[1].headers["x-delivery-count"] == 1  # from the reader above, and not from a check
 
 
@@ -91,9 +92,9 @@ def test_a_check_creates_consumes_binds_and_leaves_nothing(make, plain, name):
 )
 def test_what_the_broker_will_discard_is_said(make, plain, name, declared, warnings):
     plain.queue_declare(name, **{"durable": True} | declared)
-    for found in make().check_source(SHARED), make().check_destination():
+    for found in make().check_source(SHARED), make().check_destination(SHARED):
         assert len(found) == len(warnings) and all(map(str.__contains__, found, warnings)), found
-    assert make().probe() == 0 and exists(plain, "queue", name)
+    assert make().probe(SHARED) == 0 and exists(plain, "queue", name)
 
 
 def test_check_connect_names_an_alternate_exchange_and_refuses_a_stream(site, rabbitmq, plain, name):
@@ -127,11 +128,13 @@ def test_a_setting_that_can_only_be_a_mistake_is_refused(keys, fault):
 def test_a_source_binds_again_to_an_exchange_that_was_made_anew(make, plain, name, monkeypatch):
     monkeypatch.setattr("bridge.transports.rabbitmq.source.BIND_EVERY", 0.2)  # only to shorten the wait
     bound = make(exchange=name, exchange_type="fanout")
-    with reading(source := bound.source()) as take:
-        assert source.take(1, 1) == []
+    with reading(source := bound.source(SHARED)) as take:
+        assert source.read(1, 1) == []
         plain.exchange_delete(name)
         plain.exchange_declare(name, "fanout", durable=True)
-        eventually(lambda: source.backlog() == 0 and hand_over(bound.destination(), [Message()]) == [Done.DELIVERED])
+        eventually(
+            lambda: source.backlog() == 0 and hand_over(bound.destination(SHARED), [Message()]) == [Done.DELIVERED]
+        )
         assert len(take(1)) == 1
 
 
@@ -144,12 +147,12 @@ def test_an_idempotency_key_holds_for_a_queue_however_its_server_is_spelt(site, 
     post(rabbitmq.url, "a")
     post(rabbitmq.url.replace("127.0.0.1", "localhost").removesuffix("/%2F"), "a")
     post(rabbitmq.url, "b")
-    assert (make("a").probe(), make("b").probe()) == (1, 1)
+    assert (make("a").probe(SHARED), make("b").probe(SHARED)) == (1, 1)
 
 
 def test_an_error_on_the_connection_thread_is_an_outage_that_a_new_connection_ends(make):
-    with reading(source := make().source()):
-        source._intake.link.call(lambda: 1 / 0)
+    with reading(source := make().source(SHARED)):
+        source._channel.connection.call(lambda: 1 / 0)
         assert "ZeroDivisionError" in outage(source)
     fill(make(), 1)
     with reading(source) as take:

@@ -9,12 +9,11 @@ import pytest
 
 from bridge.contracts import WINDOW_BYTES
 from bridge.errors import BridgeError, Down
-from bridge.transports.context import TransportContext
 from tests.brokers import Missing
 from tests.brokers.rabbitmq import RabbitMQ3, release
 from tests.released import released
 from tests.support import eventually, make_queue, reading
-from tests.transports.test_amqp import consume, fill, numbers
+from tests.transports.test_rabbitmq import ORDERED, SHARED, consume, fill, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*BlockingConnection")
 
@@ -90,10 +89,10 @@ def test_a_queue_that_0_1_0_made_on_rabbitmq_3_is_named_and_loses_nothing(site, 
         site.cli("post", "IN", "--jsonl", "-", stdin="".join(f'{{"body": "{n}"}}\n' for n in range(200)))
     warning = f"queue '{name}' has x-delivery-limit = -1"
     queue = make_queue(rabbitmq3.url, name)
-    assert warning in queue.check_source(TransportContext("work", None))[0] and warning in queue.check_destination()[0]
+    assert warning in queue.check_source(SHARED)[0] and warning in queue.check_destination(SHARED)[0]
     with pytest.raises(BridgeError, match="not a classic queue"):
-        next(queue.peek())
-    assert queue.probe() == 200
+        next(queue.peek(SHARED))
+    assert queue.probe(SHARED) == 200
     assert warning in run_for_a_moment(site).log
     configure(site, rabbitmq3, name)
     site.drain()
@@ -104,7 +103,7 @@ def test_a_limit_of_one_set_by_a_policy_survives_repeated_stops(site, rabbitmq, 
     rabbitmq.ctl("set_policy", name, f"^{name}$", json.dumps({"delivery-limit": 1}), "--apply-to", "queues")
     configure(site, rabbitmq, name, 'rate_limit = "100/s"')
     fill(make_queue(rabbitmq.url, name, queue_type="quorum"), 1500)
-    with reading(make_queue(rabbitmq.url, name).source()) as take:
+    with reading(make_queue(rabbitmq.url, name).source(SHARED)) as take:
         take(700)  # more than the rule will reach before it stops
     for _ in range(2):
         run_for_a_moment(site)
@@ -116,7 +115,7 @@ def test_a_limit_of_one_set_by_a_policy_survives_repeated_stops(site, rabbitmq, 
 def test_a_paused_rule_secures_what_is_returned_into_its_prefetch(site, rabbitmq, name):
     fill(queue := declare(rabbitmq, name, delivery_limit=1), 30)
     configure(site, rabbitmq, name)
-    with reading(queue.source()) as take, site.api() as bridge:
+    with reading(queue.source(SHARED)) as take, site.api() as bridge:
         take(30)
         instance = site.start()
         site.until("work", state="idle")
@@ -132,11 +131,11 @@ def test_a_paused_rule_secures_what_is_returned_into_its_prefetch(site, rabbitmq
 
 def test_what_another_reader_returns_into_the_prefetch_is_offered_for_securing(rabbitmq, name):
     fill(queue := declare(rabbitmq, name, delivery_limit=1), 40)
-    with reading(source := queue.source()) as take:
-        with reading(queue.source()) as take_other:
+    with reading(source := queue.source(SHARED)) as take:
+        with reading(queue.source(SHARED)) as take_other:
             assert not any(delivery.at_risk for delivery in take_other(40))
-            source.want(4)
-            assert source.take(1, 1) == []
+            source.set_prefetch(4)
+            assert source.read(1, 1) == []
         first = eventually(lambda: source.read_at_risk(WINDOW_BYTES))
         source.ack(first)
         source.stop_receiving()
@@ -150,9 +149,9 @@ def test_what_another_reader_returns_into_the_prefetch_is_offered_for_securing(r
 
 def test_nothing_is_prefetched_where_a_policy_is_said_to_allow_no_return(rabbitmq, name):
     fill(queue := make_queue(rabbitmq.url, name, queue_type="quorum", delivery_limit=0), 3)
-    with reading(source := queue.source()) as take:
+    with reading(source := queue.source(SHARED)) as take:
         (first,) = take(1)
-        assert first.at_risk and source.take(10, WINDOW_BYTES) == [] and queue.probe() == 2
+        assert first.at_risk and source.read(10, WINDOW_BYTES) == [] and queue.probe(SHARED) == 2
         source.ack([first])
         assert numbers(take(1)) == [1]
 
@@ -160,13 +159,13 @@ def test_nothing_is_prefetched_where_a_policy_is_said_to_allow_no_return(rabbitm
 def keeps_order_through_interruptions(broker, name):
     fill(queue := declare(broker, name), 400)
     for count in 300, 1, 30:  # each reader returns its messages behind those that it did not reach
-        with reading(source := queue.source()) as take:
-            source.want(count)
+        with reading(source := queue.source(SHARED)) as take:
+            source.set_prefetch(count)
             take(count)
-        eventually(lambda: queue.probe() == 400)
+        eventually(lambda: queue.probe(SHARED) == 400)
     order = []
     for count in 1, 120, 279:
-        with reading(source := queue.source(exclusive=True)) as take:
+        with reading(source := queue.source(ORDERED)) as take:
             source.ack(taken := take(count))
             order += numbers(taken)
     assert order == list(range(400))
@@ -176,12 +175,12 @@ def gives_more_while_the_first_is_unacknowledged(broker, name):
     for kind in "classic", "quorum":
         for single in False, True:
             fill(queue := declare(broker, f"{name}{kind}{single}", queue_type=kind, single_active_consumer=single), 30)
-            with reading(source := queue.source()) as take:
-                source.want(1)
+            with reading(source := queue.source(SHARED)) as take:
+                source.set_prefetch(1)
                 taken = take(1)
                 for count in 2, 3, 21:
-                    assert source.take(0, 0) == []
-                    source.want(count)
+                    assert source.check() is None
+                    source.set_prefetch(count)
                     taken += take(count - len(taken))
                 assert numbers(taken) == list(range(21)) and not any(delivery.at_risk for delivery in taken)
                 assert not any(delivery.message.parameters for delivery in taken)
@@ -190,13 +189,13 @@ def gives_more_while_the_first_is_unacknowledged(broker, name):
 def looks_without_using_a_delivery(broker, name):
     fill(quorum := declare(broker, name, delivery_limit=0), 2)
     with pytest.raises(BridgeError, match="not a classic queue"):
-        next(quorum.peek())
-    assert "x-delivery-limit = 0" in quorum.check_source(TransportContext("work", None, exclusive=True))[0]
-    assert quorum.check_destination() and quorum.probe() == 2
+        next(quorum.peek(SHARED))
+    assert "x-delivery-limit = 0" in quorum.check_source(ORDERED)[0]
+    assert quorum.check_destination(SHARED) and quorum.probe(SHARED) == 2
     fill(classic := make_queue(broker.url, name + "classic"), 2)
-    assert [message.body for message in classic.peek()] == [b"0", b"1"]
+    assert [message.body for message in classic.peek(SHARED)] == [b"0", b"1"]
     stream = declare(broker, name + "stream", queue_type="stream")
-    for attempt in lambda: consume(stream, 1), lambda: stream.check_source(TransportContext("work", None)):
+    for attempt in lambda: consume(stream, 1), lambda: stream.check_source(SHARED):
         with pytest.raises(BridgeError, match=r"rabbit_stream_queue|is a stream"):
             attempt()
 
@@ -221,22 +220,22 @@ def test_a_count_that_a_producer_copied_does_not_reorder_a_classic_queue(rabbitm
         channel.confirm_delivery()
         for number, count in enumerate([1, 3, 0, 2]):
             channel.basic_publish("", name, b"%d" % number, pika.BasicProperties(headers={"x-delivery-count": count}))
-    assert len(list(queue.peek())) == 4
-    with reading(queue.source(exclusive=True)) as take:
+    assert len(list(queue.peek(SHARED))) == 4
+    with reading(queue.source(ORDERED)) as take:
         assert numbers(take(4)) == [0, 1, 2, 3]
 
 
 def test_peek_and_an_ordered_rule_never_hold_messages_at_the_same_time(rabbitmq, name):
     fill(queue := make_queue(rabbitmq.url, name), 50)
-    with reading(source := queue.source(exclusive=True)) as take:
-        source.want(1)
-        with closing(queue.peek()) as waiting:
+    with reading(source := queue.source(ORDERED)) as take:
+        source.set_prefetch(1)
+        with closing(queue.peek(SHARED)) as waiting:
             assert next(waiting).body == b"0"
             with pytest.raises(AssertionError, match="got 0 of 1"):
                 take(1, timeout=0.3)
         assert numbers(take(1)) == [0]
         with pytest.raises(BridgeError, match="a rule is reading it in order"):
-            next(queue.peek())
+            next(queue.peek(SHARED))
 
 
 @pytest.mark.versions
@@ -252,4 +251,4 @@ def test_further_releases(site, name, version):
 def test_a_release_on_which_a_look_would_consume_is_refused(name):
     for broker in started(release("3.9.9")):
         with pytest.raises(Down, match=r"RabbitMQ 3\.9 is too old to use safely; 3\.10 or later is needed"):
-            make_queue(broker.url, name).probe()
+            make_queue(broker.url, name).probe(SHARED)

@@ -15,7 +15,9 @@ from pydantic import ValidationError
 
 from bridge.errors import Reject
 from bridge.message import Failure, Message, Origin
-from bridge.transports.rabbitmq import RabbitMQQueue, mapping, wire
+from bridge.transports.rabbitmq import RabbitMQQueue, mapping
+from bridge.transports.rabbitmq.frames import BatchingConnection, add_content
+from bridge.transports.rabbitmq.properties import HEADER_START
 from tests.support import make_queue
 
 awkward = ["", "CC", "BCC", "x-death", "x-delivery-count", "bridge_meta", "OriginalUniqueID", "amq.rabbitmq.reply-to"]
@@ -70,7 +72,7 @@ def stamped(message, name):
 
 def received(properties, body=b"", exchange=""):
     method = frame.Method(1, spec.Basic.Deliver("tag", 7, False, exchange, "key")).marshal()[7:-1]
-    return mapping.decode((method, bytes(wire.HEADER_START) + properties, body), "Q", "name")
+    return mapping.decode((method, bytes(HEADER_START) + properties, body), "Q", "name")
 
 
 def with_table(table):
@@ -100,6 +102,11 @@ def test_values_are_native_where_they_can_be_and_readable_otherwise():
     assert read.headers == native | {"huge": str(2**70)}
     assert (read.timestamp, read.priority, read.delivery_mode) == (time.timestamp(), 255, 2)
     assert (read.app_id, read.user_id) == ("shop", None)
+
+
+def test_a_name_that_is_not_utf_8_keeps_a_value_that_needs_the_envelope():
+    message = Message(parameters={"\udcff": 2**70, "a\udcfe": 1})
+    assert received(mapping.encode(message))[1].parameters == message.parameters
 
 
 def test_numbers_keep_their_width():
@@ -135,7 +142,7 @@ def test_any_header_bytes_give_a_message(table):
     assert message.extras.get("amqp.raw_headers") == (table if error else None)
 
 
-class Offline(wire.Connection):
+class Offline(BatchingConnection):
     def _adapter_connect_stream(self):
         self._opened = True
 
@@ -152,7 +159,7 @@ def test_frames_are_read_however_the_stream_is_cut(sent, data):
             expected.append((1, tag))
             continue
         frames = [frame.Method(channel, spec.Basic.Deliver("c", tag, False, "", "")).marshal()]
-        wire.add_content(frames, channel, b"\0\0", body, 8)
+        add_content(frames, channel, b"\0\0", body, 8)
         stream += b"".join(frames)
         expected.append((channel, (frames[0][7:-1], struct.pack(">HHQH", 60, 0, len(body), 0), body)))
     connection = Offline()

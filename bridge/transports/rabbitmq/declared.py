@@ -7,11 +7,13 @@ It never shows what a policy sets.
 import re
 from typing import Any
 
-from bridge.common import log
-from bridge.transports.rabbitmq.link import Channel
-from bridge.transports.rabbitmq.queues import creation_arguments, ignore
+from pika.spec import PRECONDITION_FAILED
 
-MOST_SETTINGS = 30
+from bridge.common import log
+from bridge.transports.rabbitmq.channel import Channel, ignore
+from bridge.transports.rabbitmq.queues import creation_arguments
+
+MAX_SETTINGS = 30
 
 _DIFFERENCE = re.compile(
     r"inequivalent arg '(?P<name>[\w-]+)' for .* but current is "
@@ -22,11 +24,11 @@ _OPTIONS = {"durable": "durable", "auto_delete": "auto_delete", "internal": "int
 
 def queue_type(channel: Channel) -> str | None:
     """Returns "classic", "quorum" or "stream", or None if the broker does not say. Needs the right to read."""
-    refusal = channel.refusal("basic_consume", channel.queue.name, ignore, arguments={"x-stream-offset": "first"})
+    refusal = channel.attempt("basic_consume", channel.queue.name, ignore, arguments={"x-stream-offset": "first"})
     if refusal is None:  # only a server other than RabbitMQ accepts this consumer
-        channel.reopen()
+        channel.open()
         return None
-    if refusal.code != 406:
+    if refusal.code != PRECONDITION_FAILED:
         raise refusal
     if "prefetch count is not set" in str(refusal):  # the argument fits a stream, which then misses a prefetch
         return "stream"
@@ -47,11 +49,11 @@ def exchange_settings(channel: Channel) -> dict[str, Any] | None:
 
 
 def _settings(channel: Channel, method: str, name: str, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """Declares it again, and corrects one setting after each refusal until the broker agrees."""
-    for _ in range(MOST_SETTINGS):
+    """Declares the queue or exchange again, and corrects one setting after each refusal until none comes."""
+    for _ in range(MAX_SETTINGS):
         options = {_OPTIONS[key]: value for key, value in settings.items() if key in _OPTIONS}
         arguments = {key: value for key, value in settings.items() if key not in _OPTIONS}
-        refusal = channel.refusal(method, name, arguments=arguments, **options)
+        refusal = channel.attempt(method, name, arguments=arguments, **options)
         if refusal is None:
             return settings
         difference = _DIFFERENCE.search(str(refusal))
@@ -69,8 +71,8 @@ def _value(difference: re.Match[str]) -> str | int | bool | None:
 
 
 def first_return_warning(channel: Channel, settings: dict[str, Any] | None) -> str | None:
-    """Says so if the queue discards every message that a consumer fetches and does not acknowledge."""
-    queue, is_old = channel.queue, channel.link.version < (4,)
+    """A warning if the queue discards every message that a consumer fetches and does not acknowledge."""
+    queue, is_old = channel.queue, channel.connection.version < (4,)
     limit = (settings or {}).get("x-delivery-limit")
     if limit == 0 or (is_old and isinstance(limit, int) and limit < 0):
         reading = ", which means no limit only from RabbitMQ 4.0 on" if limit else ""
@@ -88,5 +90,5 @@ def first_return_warning(channel: Channel, settings: dict[str, Any] | None) -> s
 def warn_of_first_return(channel: Channel, settings: dict[str, Any] | None) -> bool:
     """Logs `first_return_warning`, and returns whether there is one."""
     if warning := first_return_warning(channel, settings):
-        log.warning(channel.line(warning))
+        log.warning(channel.explain(warning))
     return bool(warning)

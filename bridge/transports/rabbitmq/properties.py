@@ -1,33 +1,21 @@
-"""Replaces pika's inner loops for message content: splitting frames, and coding properties and header tables.
-
-pika makes a dozen objects a message, and rejects one with deeply nested headers unseen, which deletes it. Everything
-but content is still pika's. All use of its private parts is in this file.
-"""
+"""Reads and writes the properties and the header table of an AMQP message, faster and more exactly than pika."""
 
 import math
 import struct
-from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from pika import SelectConnection, data, exceptions, spec
-from pika.channel import Channel
+from pika import data, exceptions
 
 from bridge.message import EPOCH, MAX_NESTING
 
-Content = tuple[bytes, bytes, bytes]  # the payloads of the method frame and the header frame, and the body
-
-DELIVER, RETURN, GET_OK = (kind.INDEX.to_bytes(4) for kind in (spec.Basic.Deliver, spec.Basic.Return, spec.Basic.GetOk))
-HEADER_START = 12  # class, weight and body size come before the properties
+HEADER_START = 12  # in a header frame, the class, the weight and the body's size come before the properties
 LAST_SECOND = 253402300799  # of the year 9999
-# By AMQP's type codes.
+# The formats of numbers, by AMQP's type codes.
 NUMBERS = {code: struct.Struct(f">{form}") for code, form in zip("bBsUuIilLfd", "bBhhHiIqqfd", strict=True)}
 
-_WITH_CONTENT = frozenset({DELIVER, RETURN, GET_OK})
-_frame = struct.Struct(">BHI")
-_header_frame = struct.Struct(">BHIHxxQ").pack
 _read_u32 = struct.Struct(">I").unpack_from
 _read_i32 = struct.Struct(">i").unpack_from
 _read_u64 = struct.Struct(">Q").unpack_from
@@ -35,140 +23,13 @@ _sized = struct.Struct(">cI").pack
 _int32 = struct.Struct(">ci").pack
 _OCTETS = [bytes([octet]) for octet in range(256)]
 
-
-class Connection(SelectConnection):
-    """Hands whole messages, undecoded and in batches, to `receivers[channel number]`."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        self.receivers: dict[int, Callable[[list[Content]], None]] = {}
-        self._rest = b""
-        self._partial: dict[int, list[bytes]] = {}  # by channel: the frames so far of an incomplete message
-        self._missing: dict[int, int] = {}  # and how many bytes its body lacks
-        super().__init__(*args, **options)
-
-    def write(self, frames: bytes) -> None:
-        self._adapter_emit_data(frames)
-
-    def abort(self) -> None:
-        if not self.is_closed:
-            self._terminate_stream(exceptions.ConnectionClosedByClient(200, "closed"))
-
-    def _proto_connection_made(self, transport: Any) -> None:
-        # Each system call gives up the GIL, and getting it back from a busy worker takes milliseconds.
-        transport._MAX_RECV_BYTES = transport._MAX_CONSUME_BYTES = 2**20
-        super()._proto_connection_made(transport)
-
-    def _on_data_available(self, data_in: bytes) -> None:
-        if not self._opened:
-            super()._on_data_available(data_in)
-            self._rest = bytes(self._frame_buffer) if self._opened else b""
-            del self._frame_buffer[: len(self._rest)]
-            return
-        self.bytes_received += len(data_in)  # the heartbeat check reads this
-        buffer = self._rest + data_in
-        at, end = 0, len(buffer)
-        unpack, partial, missing = _frame.unpack_from, self._partial, self._missing
-        arrived: list[Content] = []
-        arrived_on = 0
-        while at + 8 <= end:
-            kind, channel, size = unpack(buffer, at)
-            stop = at + 7 + size
-            if stop >= end:
-                break
-            if buffer[stop] != 0xCE:
-                raise exceptions.InvalidFrameError("a frame lacks its end marker")
-            payload = buffer[at + 7 : stop]
-            start, at = at, stop + 1
-            if kind == 3:
-                left = missing[channel] - size
-            elif kind == 2:
-                left = _read_u64(payload, 4)[0]
-            elif kind == 1 and payload[:4] in _WITH_CONTENT:
-                partial[channel] = [payload]
-                continue
-            else:
-                arrived = self._hand_over(arrived_on, arrived)  # first, since a Return must precede its Ack
-                super()._on_data_available(buffer[start:at])
-                continue
-            parts = partial[channel]
-            if left > 0:
-                parts.append(payload)
-                missing[channel] = left
-                continue
-            if channel != arrived_on:
-                arrived, arrived_on = self._hand_over(arrived_on, arrived), channel
-            if kind == 2:
-                arrived.append((parts[0], payload, b""))
-            elif len(parts) == 2:
-                arrived.append((parts[0], parts[1], payload))
-            else:
-                arrived.append((parts[0], parts[1], b"".join([*parts[2:], payload])))
-                parts.clear()
-        self._rest = buffer[at:]
-        self._hand_over(arrived_on, arrived)
-
-    def _hand_over(self, channel: int, arrived: list[Content]) -> list[Content]:
-        if arrived and (receiver := self.receivers.get(channel)):
-            receiver(arrived)
-        return []
-
-
-def close(channel: Channel) -> None:
-    """Without first cancelling the consumers, on which a quorum queue requeues later messages ahead of earlier ones."""
-    channel._consumers.clear()
-    channel.close()
-
-
-def get(channel: Channel, queue: str) -> None:
-    """Basic.Get without pika's bookkeeping, which would wait for content that it never sees."""
-    channel._send_method(spec.Basic.Get(queue=queue))
-
-
-def publish_frame(channel: int, exchange: bytes, routing_key: bytes) -> bytes:
-    """Basic.Publish, mandatory."""
-    method = b"\0\x3c\0\x28\0\0" + short_string(exchange) + short_string(routing_key) + b"\1"
-    return _frame.pack(1, channel, len(method)) + method + b"\xce"
-
-
-def add_content(frames: list[bytes], channel: int, properties: bytes, body: bytes, frame_room: int) -> None:
-    size = len(body)
-    frames += (_header_frame(2, channel, HEADER_START + len(properties), 60, size), properties, b"\xce")
-    if size > frame_room:
-        for start in range(0, size, frame_room):
-            part = body[start : start + frame_room]
-            frames += (_frame.pack(3, channel, len(part)), part, b"\xce")
-    elif size:
-        frames += (_frame.pack(3, channel, size), body, b"\xce")
-
-
-def read_delivery(method: bytes) -> tuple[int, int, bytes]:
-    """From Basic.Deliver or Basic.GetOk: the tag, the redelivered flag, and the rest for `read_route`."""
-    at = 5 + method[4] if method[3] == 60 else 4
-    return _read_u64(method, at)[0], method[at + 8], method[at + 9 :]
-
-
-def redelivered(arrived: list[Content]) -> list[Content]:
-    """Those of a consumer's deliveries that the broker has delivered before."""
-    return [content for content in arrived if (method := content[0])[3] == 60 and method[13 + method[4]]]
-
-
-def read_route(route: bytes) -> tuple[bytes, bytes]:
-    """The exchange and the routing key."""
-    at = 1 + route[0]
-    return route[1:at], route[at + 1 : at + 1 + route[at]]
-
-
-def returned_key(method: bytes) -> bytes:
-    return read_route(method[7 + method[6] :])[1]
-
-
 # Properties in wire order, named as Message names them; the first has the highest flag.
 _PROPERTIES = (
     *("content_type", "content_encoding", "parameters", "delivery_mode", "priority", "correlation_id", "reply_to"),
     *("expiration", "id", "timestamp", "type", "user_id", "app_id", "cluster_id"),
 )
 FLAGS = {name: 0x8000 >> index for index, name in enumerate(_PROPERTIES)}
-_WIDTHS = {"parameters": 4, "delivery_mode": 1, "priority": 1, "timestamp": 8}
+_WIDTHS = {"parameters": 4, "delivery_mode": 1, "priority": 1, "timestamp": 8}  # the others are short strings
 
 
 @lru_cache(256)
@@ -199,7 +60,7 @@ def read_properties(header: bytes) -> dict[str, Any]:
 
 
 def write_properties(encoded: dict[int, bytes]) -> bytes:
-    """From the encoded properties by their flags."""
+    """Joins the encoded properties, which are given by their flags."""
     flags = sum(encoded)
     return flags.to_bytes(2) + b"".join([encoded[flag] for flag in _in_wire_order(flags)])
 
@@ -210,7 +71,7 @@ def _in_wire_order(flags: int) -> list[int]:
 
 
 def read_table(table: bytes, types: dict[str, str], depth: int = 0) -> dict[str, Any]:
-    """Notes in `types` the numbers that `write_value` would give another width. Raises ValueError."""
+    """Raises ValueError. `types` gets the type code of each number that `write_value` would give another."""
     found: dict[str, Any] = {}
     at, end = 0, len(table)
     try:
@@ -219,11 +80,11 @@ def read_table(table: bytes, types: dict[str, str], depth: int = 0) -> dict[str,
             at = start + table[at]
             name = table[start:at].decode("utf-8", "surrogateescape")
             code = table[at]
-            if code == 83:  # S
+            if code == 83:  # "S", text
                 start = at + 5
                 at = start + _read_u32(table, at + 1)[0]
                 found[name] = table[start:at].decode("utf-8", "surrogateescape")
-            elif code == 73:  # I
+            elif code == 73:  # "I", a 32-bit integer
                 found[name] = _read_i32(table, at + 1)[0]
                 at += 5
             else:
@@ -239,6 +100,7 @@ def read_table(table: bytes, types: dict[str, str], depth: int = 0) -> dict[str,
 
 
 def usual_code(number: float) -> int:
+    """The type code that `write_value` gives this number."""
     return ord("d" if isinstance(number, float) else "I" if -(2**31) <= number < 2**31 else "l")
 
 
@@ -282,10 +144,6 @@ def short_string(raw: bytes) -> bytes:
     if len(raw) > 255:
         raise ValueError("longer than 255 bytes")
     return _OCTETS[len(raw)] + raw
-
-
-def from_seconds(seconds: int) -> datetime:
-    return EPOCH + timedelta(0, seconds)
 
 
 def to_seconds(time: datetime) -> tuple[int, bool]:
