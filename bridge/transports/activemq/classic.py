@@ -201,8 +201,10 @@ def peek(settings: ActiveMQSettings, context: TransportContext) -> Iterator[Mess
             raise BridgeError(f"{settings.key}: Artemis has no browser for STOMP, so looking would be a delivery")
         decode = mapping.decoder(settings, connection.broker)
         for frame in stack.enter_context(contextlib.closing(browse(connection, settings.address(), 8))):
-            message, name = decode(frame), frame.headers.get("message-id", "")
-            if isinstance(content := inspector.contents([name])[name] if may_hide(frame) else b"", str):
+            name = frame.headers.get("message-id", "")
+            content = inspector.contents([name])[name] if may_hide(frame) else b""
+            message = decode(frame)
+            if isinstance(content, str):
                 message.extras = {**message.extras, "stomp.held": content}
             else:
                 mapping.set_json_body(message, content)

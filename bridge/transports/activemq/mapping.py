@@ -208,20 +208,16 @@ def artemis_id(headers: dict[str, str]) -> str:
     return headers["message-id"].rpartition(",")[2]
 
 
-def may_have_hops_or_expiry(headers: dict[str, str]) -> bool:
-    return envelope.META in headers or headers.get("expires", "0") != "0"
-
-
 def decoder(settings: ActiveMQSettings, broker: BrokerVersion) -> Callable[[Frame], Message]:
-    """The function gives each message an origin, leaves the frame as it is, and never fails."""
+    """The function gives each message an origin, and uses up the frame's headers."""
     artemis, java_text, label = broker.is_artemis, broker.has_java_text, settings.label
     address = settings.address(artemis and settings.topic is None)
 
     def decode(frame: Frame) -> Message:
-        headers = frame.headers
-        message = to_message(headers.copy(), frame.body, artemis, java_text)
+        name = artemis_id(frame.headers) if artemis else frame.headers.get("message-id", "")
+        message = to_message(frame.headers, frame.body, artemis, java_text)
         if message.origin is None:
-            message.origin = Origin(label, artemis_id(headers) if artemis else headers.get("message-id", ""), address)
+            message.origin = Origin(label, name, address)
         return message
 
     return decode

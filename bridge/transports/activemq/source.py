@@ -131,27 +131,30 @@ class ActiveMQSource(Source):
         return readable
 
     def _deliveries(self, frames: list[Frame], inspected: dict[str, Inspected], room: int) -> list[Delivery]:
-        """Stops early if inflated bodies have used up `room` bytes."""
+        """Stops early if inflated bodies have used up `room` bytes.
+
+        It decodes at once. Every destination needs the fields of a STOMP message, so putting that off only adds work.
+        """
         subscriber, deliveries = self._subscriber, []
         is_artemis, handle_header = subscriber.connection.is_artemis, subscriber.handle_header
         place, former_place = subscriber.place(), self._settings.former_place(is_artemis)
-        decode = mapping.decoder(self._settings, subscriber.connection.broker)
+        decode, unique_id_of = mapping.decoder(self._settings, subscriber.connection.broker), subscriber.unique_id
         for frame in frames:
             headers = frame.headers
-            unique_id = subscriber.unique_id(headers)
-            message = decode(frame) if mapping.may_have_hops_or_expiry(headers) else None
-            identity = unique_id and f"{place} {unique_id}"
-            delivery = Delivery(message, headers[handle_header], frame.size, identity, raw=frame, decode=decode)
+            handle, unique_id, is_back = headers[handle_header], unique_id_of(headers), is_redelivered(frame)
+            is_compressed = is_artemis and headers.get(compression.MARK) == "true"
+            stated_size = headers.get(compression.SIZE) if is_compressed else None
+            delivery = Delivery(decode(frame), handle, frame.size, unique_id and f"{place} {unique_id}")
             deliveries.append(delivery)
-            if inspected and (found := inspected.get(delivery.handle)) and isinstance(found.content, bytes):
+            if inspected and (found := inspected.get(handle)) and isinstance(found.content, bytes):
                 mapping.set_json_body(delivery.message, found.content)
                 delivery.size += len(found.content)
-            if is_redelivered(frame):
+            if is_back:
                 delivery.at_risk = is_artemis  # It counts a delivery at each lost connection, up to an unknown limit.
                 if unique_id and place != former_place:
                     delivery.former_identity = f"{former_place} {unique_id}"
-            if is_artemis and headers.get(compression.MARK) == "true":
-                compression.inflate(delivery, headers.get(compression.SIZE))
+            if is_compressed:
+                compression.inflate(delivery, stated_size)
                 if (room := room - delivery.size) < 0:
                     break
         return deliveries
