@@ -23,7 +23,7 @@ UNVERIFIED = (
     "Artemis does not tell whether a text from JMS is a garbled StreamMessage (that takes the manage permission and "
     "room on its disk; if none is ever sent, set verify_text = false)"
 )
-_CONSUMERS = "listConsumersAsJSON"  # `QueueCounters.read` makes of it the number that all consumers have in hand.
+_CONSUMERS = "listConsumersAsJSON"  # Read as a counter, it gives how many messages all consumers have in hand.
 _DELIVERING = "listDeliveringMessagesAsJSON"
 _FIRST = "peekFirstMessageAsJSON"
 _OPERATIONS = (_CONSUMERS, _DELIVERING, _FIRST)

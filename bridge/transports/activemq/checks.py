@@ -152,7 +152,7 @@ def _losses(management: Management, route: Route, role: Role) -> Iterator[str]:
     if role == "source" and limit > 0 and not policy.get("deadLetterAddress"):
         yield f"{route.address} has no dead-letter address, so the broker discards a message after {limit} deliveries"
     queues = routing.queues_with(management, "address", route.address)
-    for queue in route._replace(is_qualified=route.is_qualified or role == "source").among(queues):
+    for queue in route._replace(is_qualified=route.is_qualified or role == "source").reached(queues):
         if not queue.durable:
             yield f"{queue.name} is not durable, so a restart of the broker empties it"
         if queue.ring_size >= 0:

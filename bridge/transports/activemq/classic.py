@@ -66,9 +66,9 @@ def content_of(frame: Frame, settings: ActiveMQSettings) -> bytes | str:
 def _map_as_json(xml: bytes) -> bytes:
     if "\ufffd".encode() in xml:  # The broker writes this for a character beyond U+FFFF.
         raise ValueError("a character was lost")
-    # XStream writes references to characters that XML forbids, so they pass the parser in disguise.
-    disguised = re.sub(r"&#x([0-9a-f]+);", r"\\\1;", xml.decode().replace("\\", "&#x5c;"))
-    return values.dumps(_value(ElementTree.fromstring(disguised))).encode()
+    # XStream writes references to characters that XML forbids. We escape those, and `_value` restores them.
+    escaped = re.sub(r"&#x([0-9a-f]+);", r"\\\1;", xml.decode().replace("\\", "&#x5c;"))
+    return values.dumps(_value(ElementTree.fromstring(escaped))).encode()
 
 
 def _value(element: ElementTree.Element) -> Any:
@@ -84,7 +84,7 @@ def _value(element: ElementTree.Element) -> Any:
 def browse(
     connection: StompConnection, address: str, prefetch: int, headers: dict[str, str] | None = None
 ) -> Generator[Frame, None, None]:
-    """The queue's messages, including those that consumers have and have not acknowledged yet."""
+    """The queue's messages, including those that a consumer has got but not yet acknowledged."""
     with connection.mailbox() as (name, mailbox):
         options = {"browser": "true", "activemq.prefetchSize": str(prefetch), "receipt": name, **(headers or {})}
         connection.subscribe(address, name, "client", options)
@@ -144,7 +144,7 @@ def _clients(beside: StompConnection, settings: ActiveMQSettings) -> list[bytes]
     with private_connection(settings, beside) as connection:
         name = connection.new_name()
         connection.handlers[name] = frames.extend
-        connection.subscribe(_CONNECTIONS, name, "auto")  # A receipt would delay the messages.
+        connection.subscribe(_CONNECTIONS, name, "auto")  # With a receipt, the broker would start to send later.
         try:
             await_dispatched(connection, settings.address())
         except StompError:

@@ -180,7 +180,7 @@ def _time(text: str) -> datetime | None:
 
 
 def has_length(headers: dict[str, str], body: bytes) -> bool:
-    """False too if content-length is only a producer's property of that name."""
+    """True if the frame states its length. A producer's property can be named content-length too."""
     return headers.get("content-length") == str(len(body))
 
 
@@ -190,7 +190,7 @@ def is_artemis_text(headers: dict[str, str]) -> bool:
 
 
 def is_from_jms(headers: dict[str, str]) -> bool:
-    """Only Artemis shows this."""
+    """True if a JMS client sent the message, which only Artemis shows."""
     return any(name.startswith(_JMS_BOOKKEEPING) for name in headers)
 
 

@@ -81,7 +81,7 @@ class Route(NamedTuple):
         """The queue through which ordered rules agree which of them reads this one."""
         return Route(name := f"queue-bridge.lock.{self.queue}", name, ANYCAST)
 
-    def among(self, queues: list[BrokerQueue]) -> list[BrokerQueue]:
+    def reached(self, queues: list[BrokerQueue]) -> list[BrokerQueue]:
         """Those of the address's queues that a message on this route is offered to."""
         if self.is_qualified:
             return [queue for queue in queues if queue.name == self.queue]
@@ -180,7 +180,7 @@ def _choice(route: Route, queues: list[BrokerQueue]) -> str:
 
 def _sure_queues(route: Route, queues: list[BrokerQueue]) -> set[int]:
     """The ids of the queues that are sure to take every message on the route. Raises RoutingError if there is none."""
-    offered = route.among(queues)
+    offered = route.reached(queues)
     refusals = [reason for queue in offered if (reason := queue.refusal())]
     sure = {queue.id for queue in offered if not queue.filter and not queue.refusal()}
     # Anycast queues take turns, and one that takes nothing still uses up its turn.
@@ -207,7 +207,7 @@ class RouteCheck:
         except (StompRefusal, ValueError) as error:
             raise StompRefusal(f"{_UNVERIFIED}: {error}") from None
         # A missing queue is no fault yet, since the first SEND may create it.
-        is_missing = settings.topic is None and not self.route.among(queues)
+        is_missing = settings.topic is None and not self.route.reached(queues)
         self._sure = set() if is_missing else _sure_queues(self.route, queues)
         self._management = Management(connection, handler)
 
@@ -227,7 +227,7 @@ class RouteCheck:
         before, self._sure = self._sure, _sure_queues(self.route, queues)
         if before:  # A queue with a new id may have been made after the batch was routed.
             return bool(before & self._sure)
-        return all(queue.auto_created for queue in self.route.among(queues))
+        return all(queue.auto_created for queue in self.route.reached(queues))
 
     def close(self) -> None:
         self._management.close()

@@ -56,7 +56,7 @@ class StompSocket(BaseTransport):  # type: ignore[misc]
         self._lock = threading.Lock()  # A TLS socket allows one call at a time.
         self._outgoing: deque[memoryview] = deque()
         self._sent_at = monotonic()
-        self.queued = self.written = 0  # bytes so far
+        self.queued = self.written = 0  # how many bytes were given to `send`, and how many the socket has taken
         self.beat_every = self.silence_limit = float("inf")
         self.fault: str | None = None
 
