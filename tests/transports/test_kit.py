@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bridge.transports.kit.acks import CumulativeAcks
-from bridge.transports.kit.connections import Shared
+from bridge.transports.kit.connections import SharedConnections
 from bridge.transports.kit.inbox import Inbox
 from bridge.transports.kit.overflow import Overflow
 
@@ -127,7 +127,7 @@ class FakeConnection:
 
 @seeds
 def test_connections_are_shared_up_to_the_limit_and_closed_once_after_their_last_user(seed):
-    chance, shared, held, keys = random.Random(seed), Shared(3), [], {}
+    chance, shared, held, keys = random.Random(seed), SharedConnections(3), [], {}
     for _ in range(300):
         if held and chance.random() < 0.45:
             connection = held.pop(chance.randrange(len(held)))
@@ -144,7 +144,7 @@ def test_connections_are_shared_up_to_the_limit_and_closed_once_after_their_last
 
 
 def test_those_who_wait_behind_a_failed_attempt_share_its_error_and_other_servers_do_not_wait():
-    shared, is_connecting, may_fail = Shared(9), threading.Event(), threading.Event()
+    shared, is_connecting, may_fail = SharedConnections(9), threading.Event(), threading.Event()
 
     def connect():
         is_connecting.set()

@@ -20,7 +20,7 @@ from bridge.transports.activemq.settings import NOT_ENCRYPTED, ActiveMQSettings
 from bridge.transports.activemq.versions import BrokerVersion
 from bridge.transports.activemq.wire import StompSocket
 from bridge.transports.context import TransportContext
-from bridge.transports.kit.connections import Shared
+from bridge.transports.kit.connections import SharedConnections
 from bridge.transports.queue import Role
 
 ANSWER_TIMEOUT = 10.0
@@ -223,8 +223,8 @@ def _explain(error: StompRefusal, client_id: str | None) -> str:
     return f"login refused: {error}"
 
 
-def _connection_pool() -> Shared[StompConnection]:
-    return Shared(_MAX_HOLDERS)
+def _connection_pool() -> SharedConnections[StompConnection]:
+    return SharedConnections(_MAX_HOLDERS)
 
 
 class ConnectionHolder:

@@ -14,7 +14,7 @@ from bridge.transports.context import TransportContext
 from bridge.transports.kafka.client import ClientThread, build, code, explain
 from bridge.transports.kafka.group import GroupOffsets
 from bridge.transports.kafka.settings import KafkaSettings
-from bridge.transports.kit.connections import Shared
+from bridge.transports.kit.connections import SharedConnections
 
 TIMEOUT = 9.0  # seconds of silence that make an outage
 PING = 2.0  # seconds between pings, and the wait for each
@@ -209,8 +209,8 @@ def _result(futures: "Mapping[Any, Future[Any]]") -> Any:
     return future.result()
 
 
-def _clusters() -> Shared[Cluster]:
-    return Shared(limit=10_000)
+def _clusters() -> SharedConnections[Cluster]:
+    return SharedConnections(limit=10_000)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from confluent_kafka import KafkaException, Producer
 from bridge.transports.context import TransportContext
 from bridge.transports.kafka.client import ClientThread, build, explain
 from bridge.transports.kafka.settings import KafkaSettings
-from bridge.transports.kit.connections import Shared
+from bridge.transports.kit.connections import SharedConnections
 
 _WRITING = {
     "enable.idempotence": True,
@@ -56,8 +56,8 @@ class SharedProducer(ClientThread):
             self.client.close()
 
 
-def _producers() -> Shared[SharedProducer]:
-    return Shared(limit=24)  # so many full windows fit librdkafka's queue of 100,000 records
+def _producers() -> SharedConnections[SharedProducer]:
+    return SharedConnections(limit=24)  # so many full windows fit librdkafka's queue of 100,000 records
 
 
 @contextmanager

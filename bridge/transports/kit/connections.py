@@ -23,7 +23,7 @@ class _Server(Generic[C]):
     error: Exception | None = None
 
 
-class Shared(Generic[C]):
+class SharedConnections(Generic[C]):
     """Hands out one connection to at most `limit` users, and closes it after the last."""
 
     def __init__(self, limit: int) -> None:

@@ -10,7 +10,7 @@ from pika import exceptions
 from bridge.common.secrets import redact
 from bridge.errors import ConfigError, Down
 from bridge.transports.context import TransportContext
-from bridge.transports.kit.connections import Shared
+from bridge.transports.kit.connections import SharedConnections
 from bridge.transports.rabbitmq import frames
 from bridge.transports.rabbitmq.connection import CLOSE_TIMEOUT, REPLY_TIMEOUT, RabbitMQConnection, cause_of, connect
 from bridge.transports.rabbitmq.settings import RabbitMQSettings
@@ -21,8 +21,8 @@ Reply = Callable[[Any], None]
 Purpose = Literal["consumer", "publisher"]
 
 
-def _connections() -> Shared[RabbitMQConnection]:
-    return Shared(CHANNELS_PER_CONNECTION)
+def _connections() -> SharedConnections[RabbitMQConnection]:
+    return SharedConnections(CHANNELS_PER_CONNECTION)
 
 
 def ignore(*_: object) -> None:
