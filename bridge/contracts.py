@@ -302,7 +302,10 @@ class Recallable(Protocol):
     """A destination that keeps what it is given in a queue of its own, as a pool of consumers does."""
 
     def recall(self) -> None:
-        """Reports NOT_STARTED for all that has not started. Called on a pause, a stop, an outage and a refusal."""
+        """Reports NOT_STARTED for all that has not started. Called on a pause, a stop and an outage.
+
+        It is also called after each BatchRefused or NOT_STARTED of its own, before anything more is written.
+        """
 
 
 @runtime_checkable

@@ -142,7 +142,7 @@ class WriterRunner:
     """
 
     def __init__(self, destination: Destination | Writer, *, timeout: float = 60) -> None:
-        self.writer = destination if isinstance(destination, Writer) else Writer(destination)
+        self.writer = Writer(destination) if isinstance(destination, Destination) else destination
         self.is_open = False
         self._timeout = timeout
         self._woken = threading.Event()
