@@ -5,13 +5,15 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 
 import sqlalchemy as sa
 
 from bridge.common import log
-from bridge.common.supervisor import start_thread
+from bridge.common.supervisor import in_background, start_thread
 from bridge.errors import BridgeError, Unavailable
 from bridge.store import upgrade
 from bridge.store.claims import Claims
@@ -23,6 +25,7 @@ from bridge.store.watch import Watcher
 
 i, m = instances, messages
 LEASE = 6.0
+CLOSE_WITHIN = 4.0  # seconds; a source's `close` may take five
 _LIVE = sa.select(i.c.id).where(i.c.ended.is_(None))
 _THIS = i.c.id == sa.bindparam("token")
 # A lease whose last renewal is missing has been restored from a backup, and so have the claims under it.
@@ -57,6 +60,7 @@ class Lease:
         self._next_cleanup = 0.0
         self._abandoned: set[tuple[str, bool]] = set()  # queues, and whether it is their dead letters
         self._abandoned_lock = threading.Lock()
+        self._closing: dict[tuple[str, bool], Future[None]] = {}  # by queue, as `_abandoned`
 
     def start(self) -> None:
         self._watcher = Watcher(self.database)
@@ -68,12 +72,28 @@ class Lease:
             return token
         raise Unavailable(self.fault or "the lease was lost")
 
+    def close_source(self, queue: str, dead: bool, release: Callable[[], None]) -> None:
+        """Runs a closing source's `release`, and waits for it only so long. If the database is slow, it goes on."""
+        if self._is_closing(queue, dead):  # this source could not open, so it has no claims
+            return
+        try:
+            closing = self._closing[queue, dead] = in_background(release)
+        except RuntimeError:  # a limit on threads
+            return release()
+        if wait([closing], CLOSE_WITHIN).done:
+            closing.result()
+
+    def _is_closing(self, queue: str, dead: bool) -> bool:
+        return (closing := self._closing.get((queue, dead))) is not None and not closing.done()
+
     def abandon(self, queue: str, dead: bool) -> None:
         """A source has closed without releasing its claims. The lease keeps trying, since no other instance may."""
         self._abandoned.add((queue, dead))
 
     def inherit(self, queue: str, dead: bool) -> bool:
         """A source is opening. Returns True if there are abandoned claims, which that source must now release."""
+        if self._is_closing(queue, dead):  # that release would also take the new source's claims
+            raise Unavailable(f"{self.database.url.key}: the claims on {queue} are still being released")
         with self._abandoned_lock:
             found = (queue, dead) in self._abandoned
             self._abandoned.discard((queue, dead))
@@ -87,6 +107,7 @@ class Lease:
 
     def stop(self) -> None:
         """Ends the lease in good order: rows that are still claimed are released, and no crash is counted for them."""
+        wait(list(self._closing.values()))  # they may still have finished rows to delete
         self._stopped.set()
         self._watcher.stop()
         self._thread.join()

@@ -115,17 +115,11 @@ class TestKafka(OnRealServer):
     kind = broker = "kafka"
 
 
-class OnDatabase(OnRealServer):
-    @pytest.mark.xfail(reason="a database source gives back its claims in `close`, with no time limit", strict=True)
-    def test_close_returns_in_time_while_the_server_is_blocked(self, harness):
-        super().test_close_returns_in_time_while_the_server_is_blocked(harness)
-
-
-class TestPostgres(OnDatabase):
+class TestPostgres(OnRealServer):
     kind, broker = "postgresql", "postgres"
 
 
-class TestSqlite(OnDatabase):
+class TestSqlite(OnRealServer):
     @pytest.fixture
     def server(self, at):
         return SqliteFile(at("sqlite"), None, None, None)

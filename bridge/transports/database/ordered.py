@@ -143,8 +143,8 @@ class SingleGroupSource(OrderedSource):
         behind, self._run, self._is_one_out = self._run, deque(), False
         super()._release([*ids, *(row[ID] for row in behind)])
 
-    def close(self) -> None:
+    def _release_all(self) -> None:
         with suppress(Unavailable):
             self._flush()
         self._run, self._is_one_out, self._finished = deque(), False, []
-        super().close()
+        super()._release_all()

@@ -44,8 +44,8 @@ class RowSource(Source):
             self._may_have_rows = True
             wake()
 
-        self._claims = Claims(self.database, self.queue, self.lease.current(), self.options.dead)
-        self._in_doubt, self._has_failed = self.lease.inherit(self.queue, self.options.dead), False
+        token, self._in_doubt = self.lease.current(), self.lease.inherit(self.queue, self.options.dead)
+        self._claims, self._has_failed = Claims(self.database, self.queue, token, self.options.dead), False
         self._reconcile_at = time.monotonic() + RECONCILE_EVERY
         self._may_have_rows, self._rewind_at, self._on_rows = True, 0, on_rows
         self.database.signals.add(self, Waiter(self.queue, self.options.dead, self.options.poll_every, on_rows))
@@ -181,6 +181,9 @@ class RowSource(Source):
 
     def close(self) -> None:
         self.database.signals.remove(self)
+        self.lease.close_source(self.queue, self.options.dead, self._release_all)
+
+    def _release_all(self) -> None:
         self._in_doubt |= self._has_failed or bool(self._claimed)
         self._forget(list(self._claimed))
         if self._in_doubt and not self.lease.fault:
