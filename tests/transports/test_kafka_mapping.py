@@ -68,10 +68,10 @@ def exact(message):
     return message, {name: values.dumps(value) for name, value in message.parameters.items()}
 
 
-def read(key=None, headers=(), body=b"", millis=1500, label="Q", topic="t", offset=7):
+def read(key=None, headers=(), body=b"", millis=1500, label="Q", topic="t", offset=7, at_once=False):
     headers = [(name, value.encode() if isinstance(value, str) else value) for name, value in headers]
     record = Record(topic, 3, offset, key, body, headers, timestamp=(1, millis))
-    return RecordDecoder(label, "cluster", topic).deliveries([record])[0]
+    return RecordDecoder(label, "cluster", topic, at_once).deliveries([record])[0]
 
 
 def users(headers):
@@ -126,6 +126,7 @@ def test_a_copy_is_the_same_whether_or_not_the_record_was_decoded(record, hops):
     untouched.fetch = decoded.fetch = Fetch(hops=hops)
     assert decoded.message.origin
     assert as_sent(untouched) == as_sent(decoded)
+    assert exact(read(**record, at_once=True).decoded) == exact(read(**record).message)
 
 
 def test_copying_an_ordinary_record_does_not_decode_it():

@@ -45,7 +45,7 @@ class Locator:
 
     def __init__(self, queue: KafkaSettings, context: TransportContext) -> None:
         self.queue = queue
-        self._context, self._rule = context, context.rule
+        self.context, self._rule = context, context.rule
         self.left_unread = "", 0  # a topic id, and how much of that topic was unread when the source last closed
         self._saved: dict[Reader, Saved] = {}
         self._past: Past | None = None
@@ -95,7 +95,7 @@ class Locator:
         """Raises BridgeError or TimeoutError."""
         if not self._rule:
             raise NoStore
-        return in_background(lambda: call(self._context.store)).result(timeout)
+        return in_background(lambda: call(self.context.store)).result(timeout)
 
     def _ask_store(self, reader: Reader, *, can_do_without: bool) -> bool:
         """False if the store did not answer, and its last answer or the commits must do."""
@@ -167,7 +167,7 @@ class Locator:
             stored
             and stored.reset_at == position.reset_at
             and stored.offset >= state.log.start
-            and self._context.to_database
+            and self.context.to_database
         ):
             # The store may have been restored to just before the commit. Receipts make it safe to read that again.
             return stored
@@ -177,7 +177,7 @@ class Locator:
         """Returns all of the reader's positions, as the store has them afterwards."""
         if not self._rule:
             return Saved("", dict(changed))
-        store = self._context.store
+        store = self.context.store
         saved = positions.advance(store, reader, self._rule, changed) if changed else positions.load(store, reader)
         self._saved[reader] = saved
         return saved

@@ -22,7 +22,9 @@ LAYOUT = "kafka.headers"  # in `extras` when a header name repeats: every name, 
 TIMESTAMP = "bridge_timestamp"
 # Fields that differ from message to message are headers of their own, which any consumer can read.
 _FIELD_HEADERS = {f"bridge_{name}": name for name in ("id", "correlation_id", "reply_to", "type", "content_type")}
+_NO_HEADERS: dict[str, Any] = {}
 _OUR_NAMES = frozenset({*_FIELD_HEADERS, TIMESTAMP})
+_SPECIAL_NAMES = _OUR_NAMES | content_headers.NAMES | {META}
 
 # For a name that is not UTF-8, the driver returns a list with a hole in it and sets an error. Only a call that the
 # interpreter cannot inline checks for that; reading the list would crash the process.
@@ -58,8 +60,9 @@ class RawRecord(msgspec.Struct, gc=False):
 class RecordDecoder:
     """Makes deliveries of a topic's records. Calling it gives a record's message, so it is their `decode`."""
 
-    def __init__(self, label: str, cluster: str, topic: str) -> None:
-        self.label, self.cluster, self.topic = label, cluster, topic
+    def __init__(self, label: str, cluster: str, topic: str, at_once: bool = False) -> None:
+        """`at_once` if every message will be needed, since decoding costs more when it is put off."""
+        self.label, self.cluster, self.topic, self._at_once = label, cluster, topic, at_once
 
     def deliveries(self, records: list[Any], room: int = 2**63) -> list[Delivery]:
         """For records of one partition. Adds no more once they have passed `room` bytes."""
@@ -72,13 +75,13 @@ class RecordDecoder:
                 pairs: Any = _headers_of(record) or ()
             except (SystemError, UnicodeDecodeError):
                 pairs, error = (), Reject(f"the headers of record {position} cannot be read: a name is not UTF-8")
-            headers = {}
-            for name, value in pairs:
-                headers[name] = value
+            for _, value in pairs:
                 size += len(value) if value else 0
+            headers = _NO_HEADERS if self._at_once else dict(pairs)
             raw = RawRecord(record.value(), key, headers, offset, millis, position)
             # The worker must see the hops and the expiry in an envelope, and `raw` has no room for a repeated name.
-            message = self(raw, pairs) if META in headers or len(headers) < len(pairs) or error else None
+            is_needed = self._at_once or META in headers or len(headers) < len(pairs) or error
+            message = self(raw, pairs) if is_needed else None
             identity = f"kafka:{cluster}:{position}:{millis}"
             deliveries.append(Delivery(message, None, size, identity, error, raw=raw, decode=self))
             if (room := room - size) < 0:
@@ -89,7 +92,7 @@ class RecordDecoder:
         message, stated = Message(record.value), None
         if record.key is not None:
             message.group = record.key.decode("utf-8", "surrogateescape")
-        if pairs:
+        if pairs and pairs[-1][0] in content_headers.NAMES:
             pairs, stated = content_headers.split(pairs)
         parameters = message.parameters
         for name, value in pairs or record.headers.items():
@@ -99,11 +102,10 @@ class RecordDecoder:
                 parameters[name] = value
         if pairs and len(parameters) < len(pairs):
             _collect_repeated(message, pairs)
-        if not _OUR_NAMES.isdisjoint(parameters):
+        if not _SPECIAL_NAMES.isdisjoint(parameters):
             _restore_fields(message)
-        if not content_headers.NAMES.isdisjoint(parameters):
-            content_headers.fill(message)
-        if META in parameters:
+            if not content_headers.NAMES.isdisjoint(parameters):
+                content_headers.fill(message)
             message = unseal(message)
         if stated:
             content_headers.overrule(message, stated)

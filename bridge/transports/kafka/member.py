@@ -58,14 +58,12 @@ TOPIC_TIMEOUT = 30.0  # seconds without an answer about the topic that make an o
 class Member(ClientThread):
     """The driver lets one thread at a time into a consumer, so only `_run` and its callbacks touch it."""
 
-    def __init__(
-        self, locator: Locator, cluster: Cluster, topic: TopicInfo | None, exclusive: bool, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, locator: Locator, cluster: Cluster, topic: TopicInfo | None, wake: Callable[[], None]) -> None:
         super().__init__()
-        queue = locator.queue
+        queue, context = locator.queue, locator.context
         self.topic = topic  # None until it exists
         self._queue, self._locator, self._cluster, self._wake = queue, locator, cluster, wake
-        self._decoder = RecordDecoder(queue.label, cluster.id, queue.name)
+        self._decoder = RecordDecoder(queue.label, cluster.id, queue.name, at_once=context.to_database)
         self._changed = threading.Condition()  # guards the inbox and the partitions
         # Each item is a run of one partition's records, or of events, such as that a partition has ended.
         self._inbox: Inbox[list[Any]] = Inbox(lambda run: sum(map(len, run)))
@@ -78,7 +76,7 @@ class Member(ClientThread):
         self.has_joined = self._paused = False
         self._room_at = self._id_checked_at = time.monotonic()
         settings = {**READING, **_MEMBERSHIP, "group.id": queue.group, "on_commit": self._committer.on_commit}
-        if exclusive:
+        if context.exclusive:
             # Under one name, a standby takes the place of a dead member at once and shuts out a frozen one.
             settings["group.instance.id"] = f"queue-bridge.{queue.name}"[:249]
         self._consumer = build(Consumer, queue, settings)

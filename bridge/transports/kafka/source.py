@@ -57,7 +57,7 @@ class KafkaSource(Source):
                 resources.enter_context(context.shared.get(_OpenReaders).register(cluster.id, queue, context.rule))
             topic = cluster.topic(queue.name)
             self._locator.begin(cluster, topic)
-            self._member = Member(self._locator, cluster, topic, context.exclusive, wake)
+            self._member = Member(self._locator, cluster, topic, wake)
             resources.callback(self._member.close)
             resources.callback(self._count_unread)
             self._heard_at = time.monotonic()  # when the topic last gave records or offsets
