@@ -21,8 +21,8 @@ class DestinationConnection:
         self._wake = wake
         self._is_broken = self._is_connected = False
 
-    def ready(self, *, in_flight: bool) -> bool:
-        """Can it take messages, or at least a probe? Connects when it is time to."""
+    def ready(self, *, in_flight: bool, exact: bool) -> bool:
+        """Can it take messages, or at least a probe? Connects when it is time to. `exact` is for `is_full`."""
         if self._is_broken:
             if in_flight:  # each still gets its outcome
                 return False
@@ -36,7 +36,7 @@ class DestinationConnection:
                 self.writer.open(self._report, self._wake)
                 self._is_connected = True
             self.writer.check()
-            self.window = min(self.writer.limits.window, self._room())
+            self.window = min(self.writer.limits.window, self._room(exact))
             self.is_full = not self.window
         except BridgeError as error:
             self.fail([], Down(str(error)))

@@ -35,7 +35,7 @@ class Plan:
     broker: Source | None = None  # the rule's queue, if that is outside the store
     exclusive: bool = False  # it runs on one instance at a time
     is_staging: bool = False  # it only moves messages into the store, for the rule's other worker
-    room: Callable[[], int] = lambda: 2**31  # how many more messages may be staged
+    room: Callable[[bool], int] = lambda exact: 2**31  # how many more messages may be staged
     rules: int = 1  # in the config; they share `budget`
     budget: MemoryBudget = field(default_factory=MemoryBudget)
     listeners: Sequence[Listener] = ()  # of its events, beside the counters and the log

@@ -46,7 +46,7 @@ class Worker:
         self._blocked: Blocked | None = None
         self._stop_at: float | None = None
         self._moved_at = 0.0
-        self._asked_at = self._drained_at = 0.0  # `run --drain` asks whether anything is left
+        self._asked_at = self._drained_at = 0.0
         self._measure_at = self._probe_at = self._gather_until = 0.0
         self._done_at_backlog = 0
         self._must_subscribe = bool(plan.schedule or (plan.rule.source and plan.rule.source.needs_subscribing()))
@@ -106,7 +106,7 @@ class Worker:
         if self._lets_outcomes_gather():
             return busy
         busy |= settlement.settle()
-        if not self._may_work() or not self._destination.ready(in_flight=bool(window.in_flight)):
+        if not self._may_work() or not self._destination.ready(in_flight=bool(window.in_flight), exact=self._is_asked):
             self._hold()
         elif self._outage.state is not OutageState.HEALTHY:
             busy |= self._probe()
@@ -227,10 +227,14 @@ class Worker:
             self._must_subscribe = not broker.connect()
             broker.close()
 
+    @property
+    def _is_asked(self) -> bool:
+        """Does `run --drain` wait to hear whether anything is left?"""
+        return self._asked_at > self._drained_at
+
     def _idle(self) -> None:
         plan, now = self.plan, time.monotonic()
-        is_asked = self._asked_at > self._drained_at or plan.schedule
-        if is_asked and (self._destination.is_full or all(source.drained() for source in self._sources)):
+        if (self._is_asked or plan.schedule) and (self._destination.is_full or all(s.drained() for s in self._sources)):
             self._drained_at = now
             if plan.schedule:
                 plan.schedule.drained()
@@ -263,7 +267,7 @@ class Worker:
             times.append(max(0.001 if is_next else 0, plan.rate_limiter.next_at - now))
         if plan.schedule:
             times.append(0.1 if plan.schedule.is_open() else plan.schedule.due - time.time())
-        if self._asked_at > self._drained_at or window.secured or window.failed:
+        if self._is_asked or window.secured or window.failed:
             times.append(GATHER)
         return min([1.0, plan.rule.settings.loop_delay, *(seconds for seconds in times if seconds > 0)])
 

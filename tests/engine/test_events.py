@@ -98,3 +98,17 @@ def test_a_source_of_four_methods_is_drained_when_a_read_finds_nothing(site):
             worker.send(Stop(time.monotonic() + 10))
             worker.join(30)
     assert (service.delivered, status.in_hand, worker.is_alive()) == ([0, 1, 2], 0, False)
+
+
+def test_an_old_count_of_staged_messages_does_not_pass_for_the_end_of_a_drain(site):
+    broker, service = Broker(), Service()
+    broker.add(range(10))
+    with rig(site, 'mode = "failover"\nmax_staged = 5', broker=broker, service=service) as rule:
+        staging = rule.workers[0]
+        eventually(lambda: staging._turn() and len(broker.queue) == 5)
+        staging.plan.writer.destination._count_at = float("inf")  # as after a count that took long
+        rule.until(lambda: len(service.delivered) == 5 and not rule.count("messages"))
+        staging.send(AskDrained(time.monotonic()))
+        staging._take_commands()
+        staging._turn()
+        assert staging._is_asked and len(staging._window) == 5

@@ -31,9 +31,9 @@ class StagingDestination(RowDestination):
         self._added = self._full_at = 0  # going by the last count, `limit` is reached when the two meet
         self._count_at = 0.0
 
-    def room(self) -> int:
-        """How many more messages may be staged now. Raises BridgeError."""
-        if self._added >= self._full_at and (started := time.monotonic()) > self._count_at:
+    def room(self, exact: bool) -> int:
+        """How many more messages may be staged now. Unless `exact`, a 0 may be out of date. Raises BridgeError."""
+        if self._added >= self._full_at and ((started := time.monotonic()) > self._count_at or exact):
             self._full_at = self._added + self.limit - counts.live_up_to(self.database, self.queue, self.limit)
             self._count_at = started + 20 * (time.monotonic() - started)  # counting takes a twentieth of the time
         return max(0, self._full_at - self._added)
