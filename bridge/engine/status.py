@@ -9,7 +9,7 @@ from bridge.engine.permit import Blocked
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
-    """The worker publishes a new one before each rest, and often while it works. The times are monotonic, except for `next_run_at`."""
+    """Published before each rest of the worker, and often while it works. The first three times are monotonic."""
 
     turned_at: float
     moved_at: float  # when a turn last did anything

@@ -48,7 +48,7 @@ class HeaderRules(Generic[T]):
                 headers[name] = header
             else:
                 text, kind = self._as_text(value)
-                if (header := write(text)) is NO_FORM:
+                if (header := write(text)) is NO_FORM or not values.is_unicode(name):  # `kinds` is JSON
                     hidden[name] = value
                 else:
                     headers[name], kinds[name] = header, kind

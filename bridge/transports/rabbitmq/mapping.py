@@ -7,7 +7,6 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from bridge.common import values
 from bridge.errors import Reject
 from bridge.message import MILLISECOND, Message, Origin, from_millis
 from bridge.transports.kit import envelope
@@ -69,10 +68,6 @@ def encode(message: Message) -> bytes:
 
     headers, kinds, hidden = _RULES.place(message.parameters)
     headers |= typed
-    if kinds:
-        for name in [name for name in kinds if not values.is_unicode(name)]:  # the envelope's `kinds` cannot hold it
-            del headers[name], kinds[name]
-            hidden[name] = message.parameters[name]
     table: list[bytes] = []
     for name, value in headers.items():
         table += (_header_name(name), value)
