@@ -6,7 +6,10 @@ from enum import StrEnum
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from bridge import Bridge, BridgeError, Message, Origin
+from bridge import Bridge, BridgeError, Message, Origin, Unavailable
+from bridge.errors import Down, Unconfirmed
+from bridge.tasks import child
+from bridge.web.errors import http_error_for
 
 MISTAKES = {
     "open one with Bridge.from_file": lambda bridge: Bridge("bridge.toml"),
@@ -74,3 +77,14 @@ def test_a_config_opens_without_the_variable_of_a_store_that_is_not_used(site):
     site.configure('[store]\nurl = "${NO_SUCH_VARIABLE}"\n[queues.IN]')
     with site.api() as bridge, pytest.raises(BridgeError, match="NO_SUCH_VARIABLE"):
         bridge.status()
+
+
+def test_a_store_that_cannot_be_reached_is_unavailable(site):
+    site.configure('[store]\nurl = "sqlite:///missing/bridge.db"\n[queues.A]')
+    with site.api() as bridge, pytest.raises(Unavailable, match=r"^store"):
+        bridge.post("A", Message())
+
+
+@pytest.mark.parametrize("kind", [Unavailable, Down, Unconfirmed])
+def test_every_kind_of_outage_is_one_for_the_web_and_for_a_task(kind):
+    assert (http_error_for(kind("away")).status, child._failure(kind("away"))[0]) == (503, "unavailable")

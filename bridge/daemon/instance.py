@@ -47,6 +47,7 @@ class Change(NamedTuple):
     config: Config
     rules: list[Rule]  # all that this instance runs of it
     planned: dict[str, list[Plan]]  # those of them that do not run yet in this form
+    signatures: dict[str, bytes]  # of the planned ones; made early, since a secret may be gone by their start
     registration: Registration
 
 
@@ -202,14 +203,15 @@ class Daemon:
         if faults:
             raise ConfigError(*faults)
         planner = Planner(config, self.context, drain=self.drain is not None)
-        return Change(config, rules, {rule.name: planner.plan(rule) for rule in fresh}, registration)
+        planned = {rule.name: planner.plan(rule) for rule in fresh}
+        return Change(config, rules, planned, {rule.name: signature(rule) for rule in fresh}, registration)
 
     def _start(self, change: Change) -> None:
         after_crash: set[str] = set()
         if not self.heartbeat.lease.fault:
             with suppress(BridgeError):
                 after_crash = progress.rules_after_crash(self.databases.store)
-        started = {name: RunningRule(plans) for name, plans in change.planned.items()}
+        started = {name: RunningRule(plans, change.signatures[name]) for name, plans in change.planned.items()}
         self.heartbeat.add(started, change.registration)
         self.heartbeat.beat()  # so that a paused rule never starts, and a crash leaves a trace of what was running
         for name, running in started.items():

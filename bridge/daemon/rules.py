@@ -16,10 +16,10 @@ def signature(rule: Rule) -> bytes:
 
 
 class RunningRule:
-    def __init__(self, plans: list[Plan]) -> None:
+    def __init__(self, plans: list[Plan], signature: bytes) -> None:
         self.rule, self.permit, self.stats = plans[0].rule, plans[0].permit, plans[0].stats
         self.reads_broker = plans[0].broker is not None
-        self.signature = signature(self.rule)
+        self.signature = signature
         self.workers = [Worker(plan) for plan in plans]  # the first one reads the rule's queue
         self.state = self.judge(None)  # the main thread replaces it
 

@@ -22,7 +22,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict  # pydantic cannot read that of Python 3.11
 
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, Down, Unavailable, Unconfirmed
 from bridge.message import Message
 
 P = ParamSpec("P")
@@ -72,7 +72,10 @@ class SelectionArguments(TypedDict, total=False):
 
 
 def checked(method: Callable[P, T]) -> Callable[P, T]:
-    """Checks each call against the method's annotations, and raises BadArgument for the first fault."""
+    """Checks each call against the method's annotations, and raises BadArgument for the first fault.
+
+    Every outage leaves the call as Unavailable, which is the one kind of outage that `bridge` exports.
+    """
     # The validator is built on the first call, so that a command does not pay for methods that it never uses.
     validated = validate_call(config=ConfigDict(defer_build=True, arbitrary_types_allowed=True))(method)
 
@@ -85,6 +88,8 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
                 raise
             inspect.signature(method).bind(*arguments, **keywords)  # Python's TypeError, if the call cannot be made
             raise BadArgument(_first_fault(method, error)) from None
+        except (Down, Unconfirmed) as error:
+            raise Unavailable(str(error), detail=error.detail) from error
 
     return call
 

@@ -39,7 +39,8 @@ class Split:
 
     def __init__(self, parent: Delivery, children: list[Delivery], secured: set[bytes], singly: bool) -> None:
         self.parent = parent
-        self._is_over = self._is_recalled = False
+        self.is_over = False  # the parent has its outcome, though children may still be in flight
+        self._is_recalled = False
         self._secured, self._singly = secured, singly
         self._unwritten = deque(child for child in children if child.key not in secured)
         self._in_flight = 0
@@ -48,7 +49,7 @@ class Split:
 
     def next_children(self) -> list[Delivery]:
         """The children to write now."""
-        if self._is_over or self._in_flight:
+        if self.is_over or self._in_flight:
             return []
         children = [self._unwritten.popleft() for _ in range(len(self._unwritten))[: 1 if self._singly else None]]
         self._in_flight = len(children)
@@ -79,7 +80,7 @@ class Split:
         return self._end(self._error or self._done)
 
     def _end(self, outcome: Outcome) -> Outcome | None:
-        was_over, self._is_over = self._is_over, True
+        was_over, self.is_over = self.is_over, True
         return None if was_over else outcome
 
 

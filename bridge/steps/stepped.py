@@ -214,6 +214,8 @@ class Stepped:
             while self._child_outcomes:
                 child, outcome = self._child_outcomes.popleft()
                 if split := self._splits.pop(child, None):
+                    if split.is_over and isinstance(outcome, OutageError):
+                        self._writer.recall()  # the writer has halted, and the worker will not hear of this outage
                     following += self._go_on(split, split.note(child, outcome))
             if following:
                 self._writer.write(following)

@@ -22,7 +22,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from bridge.errors import DeliveryError, Reject, Unavailable
+from bridge.errors import DeliveryError, OutageError, Reject, Unavailable
 from bridge.message import Message, to_json, validate
 
 LENGTH = struct.Struct("!Q")
@@ -50,7 +50,7 @@ def _failure(error: BaseException) -> tuple[str, str, dict[str, float], str]:
         if not isinstance(error.exceptions[0], DeliveryError | BaseExceptionGroup):
             break
         error = error.exceptions[0]  # asyncio.TaskGroup wraps what its tasks raise
-    kinds = ((Reject, "reject"), (Unavailable, "unavailable"), (MemoryError, "memory"))
+    kinds = ((Reject, "reject"), (OutageError, "unavailable"), (MemoryError, "memory"))
     kind = next((name for base, name in kinds if isinstance(error, base)), "retry")
     own = vars(error) if isinstance(error, DeliveryError) else {}
     frames = error.__traceback__ and error.__traceback__.tb_next

@@ -4,7 +4,7 @@ from starlette.exceptions import HTTPException
 
 from bridge.common.secrets import redact
 from bridge.common.values import printable
-from bridge.errors import BridgeError, ConfigError, Unavailable
+from bridge.errors import BridgeError, ConfigError, OutageError
 from bridge.operations.rows import NotFound
 from bridge.store.database import NoStore
 
@@ -30,5 +30,5 @@ def http_error_for(error: Exception) -> HttpError:
         refusal.headers |= error.headers or {}
         return refusal
     assert isinstance(error, BridgeError)
-    statuses = ((NotFound, 404), (Unavailable | NoStore, 503), (ConfigError | ValueError, 400))
+    statuses = ((NotFound, 404), (OutageError | NoStore, 503), (ConfigError | ValueError, 400))
     return HttpError(next((status for kind, status in statuses if isinstance(error, kind)), 409), str(error))

@@ -115,6 +115,17 @@ def test_an_outage_reaches_the_worker_at_once_and_only_once():
     assert (line.target.written, line.outcomes) == ([1, 2, 3, 1, 3], [outage, Done.DELIVERED])
 
 
+def test_a_siblings_late_outage_does_not_halt_the_writer_for_ever():
+    line = Line()
+    parent = line.write([1, 2])
+    line.answer(outage := Unavailable("503"))
+    line.stepped.recall()
+    line.answer(Unavailable("503 again"))
+    line.stepped.write([parent])
+    line.answer(Done.DELIVERED, Done.DELIVERED)
+    assert line.outcomes == [outage, Done.DELIVERED]
+
+
 def test_in_an_ordered_rule_no_child_overtakes_one_that_failed_and_a_pause_stops_them():
     line = Line(singly=True)
     parent = line.write([1, 2, 3])

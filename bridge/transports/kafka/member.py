@@ -144,7 +144,7 @@ class Member(ClientThread):
         with self._changed:
             super().close()
             self._changed.notify()
-        self._thread.join(4.5 if self._cluster.fault is None else 0.5)  # without a broker, leaving takes a session
+        self._thread.join(4.0 if self._cluster.fault is None else 0.5)  # without a broker, leaving takes a session
 
     def _run(self) -> None:
         try:
