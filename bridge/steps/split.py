@@ -1,7 +1,7 @@
 """The children of a message that a step has split: their keys, and what their outcomes mean for their parent."""
 
 import copy
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -19,15 +19,27 @@ def children_of(parent_key: bytes, messages: Sequence[Message]) -> list[Delivery
     The key is thus the same when the parent is split again after a crash. It leaves out the child's index: if a step
     gave its list in another order the second time, one child would pass for a copy of another, and be lost.
     """
-    children, twins = [], Counter[bytes]()
+    children = []
+    by_content: dict[bytes, list[Delivery]] = {}
     for index, message in enumerate(messages):
-        content = digest("", message)
-        twins[content] += 1
-        place = {"split_index": index, "split_count": len(messages)}
-        child = Delivery(message.replace(parameters=message.parameters | place), size=len(message.body or b""))
-        child.fingerprint = sha256(parent_key + content + twins[content].to_bytes(4)).digest()[:16]
+        parameters = message.parameters | {"split_index": 0, "split_count": 0}  # not those of an earlier split
+        child = Delivery(message.replace(parameters=parameters), size=len(message.body or b""))
+        by_content.setdefault(digest("", child.message), []).append(child)
+        child.message.parameters.update(split_index=index, split_count=len(messages))
         children.append(child)
+    for content, twins in by_content.items():
+        if len(twins) > 1:
+            twins.sort(key=_undigested)
+        for number, child in enumerate(twins, 1):
+            child.fingerprint = sha256(parent_key + content + number.to_bytes(4)).digest()[:16]
     return children
+
+
+def _undigested(child: Delivery) -> str:
+    """The fields that a digest leaves out. Siblings that differ only in these are numbered by them."""
+    each = child.message
+    texts = each.id, each.reply_to, each.content_type, each.content_encoding
+    return repr((texts, each.priority, each.timestamp, each.expires_at, each.group_seq, each.is_text, each.extras))
 
 
 class Split:

@@ -166,6 +166,24 @@ def test_keys_differ_between_twins_and_parents_and_not_by_the_order_of_the_list(
     assert first.keys().isdisjoint(keys(b"another", bodies))
 
 
+@pytest.mark.parametrize("field", ["id", "reply_to", "content_type", "priority", "group_seq"])
+def test_children_that_differ_in_one_field_keep_their_keys_in_another_order(field):
+    def keys(numbers):
+        messages = [Message(**{field: n if field in ("priority", "group_seq") else str(n)}) for n in numbers]
+        return {child.key: getattr(child.message, field) for child in children_of(b"parent", messages)}
+
+    assert keys([1, 2, 2, 3]) == keys([3, 2, 1, 2]) and len(keys([1, 2, 2, 3])) == 4
+
+
+def test_the_keys_of_a_second_split_do_not_depend_on_the_order_of_the_first():
+    def keys(content):
+        line = Line(Items(), Items())
+        line.stepped.write([Delivery(Message(json.dumps(content)), fingerprint=b"parent")])
+        return {child.key: child.message.body for child in line.target.in_flight}
+
+    assert keys([[1, 2], [3]]) == keys([[3], [1, 2]])
+
+
 def configure(site, *settings):
     site.write("flow.py", ITEMS)
     rule = '[rules.lines]\nfrom = "IN"\nto = "OUT"\nsteps = [{ python = "flow:items" }]'
