@@ -59,6 +59,11 @@ class Split:
         self._done = Done.DELIVERED if secured else Done.DUPLICATE
         self._error: DeliveryError | None = None
 
+    @property
+    def has_stragglers(self) -> bool:
+        """The parent has its outcome, and some children have yet to get theirs."""
+        return self.is_over and self._in_flight > 0
+
     def next_children(self) -> list[Delivery]:
         """The children to write now."""
         if self.is_over or self._in_flight:

@@ -59,6 +59,8 @@ class Stepped:
         self._halted = False  # after an outage in a step, nothing is handed on until the worker's recall
         self._splits: dict[Delivery, Split] = {}  # by each child that is with the writer
         self._child_outcomes: deque[tuple[Delivery, Outcome]] = deque()
+        self._straggling: set[Split] = set()  # tries that an outage or a recall ended with children in flight
+        self._awaits_stragglers = False  # ready jobs are held back, since one is the next try of such a parent
         self._secured = SecuredChildren()
         self._children_each = 1.0  # how many messages the steps have made of one, of late
 
@@ -166,6 +168,11 @@ class Stepped:
                 if not job.is_ready:
                     break
                 ready.append(job)
+        elif self._awaits_stragglers:
+            ready = [job for job in self._jobs if job.is_ready]
+        self._awaits_stragglers = self._would_repeat_children(ready)
+        if self._awaits_stragglers:
+            return
         results = []
         for job in ready:
             del self._jobs[job]
@@ -181,6 +188,12 @@ class Stepped:
         if results:
             self._writer.write(results)
 
+    def _would_repeat_children(self, jobs: list[_Job]) -> bool:
+        if not self._straggling:
+            return False
+        parents = {split.parent.key for split in self._straggling}
+        return any(job.delivery.key in parents for job in jobs)
+
     def _begin_split(self, parent: Delivery, children: list[Delivery]) -> list[Delivery]:
         for child in children:
             child.identity, child.alone, child.fetch = parent.identity, parent.alone, parent.fetch
@@ -193,6 +206,10 @@ class Stepped:
             self._secured.forget(split.parent)
         if outcome is not None:
             self._report([split.parent], outcome)
+        if split.has_stragglers:
+            self._straggling.add(split)
+        else:
+            self._straggling.discard(split)
         children = split.next_children()
         self._splits.update(dict.fromkeys(children, split))
         return children
@@ -219,6 +236,8 @@ class Stepped:
                     following += self._go_on(split, split.note(child, outcome))
             if following:
                 self._writer.write(following)
+            if moved and self._awaits_stragglers:
+                self._hand_on([])
             return moved
 
     def recall(self) -> None:
@@ -238,6 +257,7 @@ class Stepped:
             pool.close()
         self._writer.close()
         self._splits.clear()
+        self._straggling.clear()
 
     def check(self) -> None:
         with self._lock:

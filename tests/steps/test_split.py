@@ -126,6 +126,32 @@ def test_a_siblings_late_outage_does_not_halt_the_writer_for_ever():
     assert line.outcomes == [outage, Done.DELIVERED]
 
 
+def test_the_next_try_waits_for_children_that_an_outage_left_in_flight():
+    line = Line()
+    parent = line.write([1, 2, 3])
+    line.answer(outage := Unavailable("503"))
+    line.stepped.recall()
+    line.stepped.write([parent])
+    line.stepped.write([Delivery(Message("4"))])
+    line.answer(Done.DELIVERED)
+    assert line.target.written == [1, 2, 3]
+    line.answer(Retry("later"))
+    assert line.target.written == [1, 2, 3, 1, 3, 4]
+    line.answer(Done.DELIVERED, Done.DELIVERED)
+    assert line.outcomes == [outage, Done.DELIVERED]
+
+
+def test_a_try_that_waits_for_such_children_can_be_recalled():
+    line = Line()
+    parent = line.write([1, 2])
+    line.answer(outage := Unavailable("503"))
+    line.stepped.recall()
+    line.stepped.write([parent])
+    line.stepped.recall()
+    line.answer(Done.DELIVERED)
+    assert (line.target.written, line.outcomes) == ([1, 2], [outage, NOT_STARTED])
+
+
 def test_in_an_ordered_rule_no_child_overtakes_one_that_failed_and_a_pause_stops_them():
     line = Line(singly=True)
     parent = line.write([1, 2, 3])
