@@ -196,7 +196,8 @@ class TransportSuite:
                 time.sleep(TURN)
             assert numbers_of(taken) == list(range(len(taken))), "it passed messages that the first reader holds"
             if taken:
-                eventually(partial(is_cut_off, first), harness.timeout, "Down from the reader that was replaced")
+                wanted = "Down from `check` or `renew` of the reader that was replaced"
+                eventually(partial(is_cut_off, first), harness.timeout, wanted)
             first.close()
             eventually(lambda: read_on(second, taken) and len(taken) >= 6, harness.timeout, lambda: numbers_of(taken))
             assert_numbers(harness, taken, range(6))
