@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from bridge.contracts import WINDOW_BYTES, Delivery, Fetch
+from bridge.contracts import WINDOW_BYTES, Delivery, Fetch, digest
 from bridge.engine.budget import Allowance
 from bridge.engine.plan import Plan
 from bridge.engine.source import SourceConnection
@@ -104,8 +104,10 @@ class Fetcher:
         self._sequence += len(deliveries)
         if plan.rule.settings.dedupe == "id":
             for delivery in deliveries:
-                if (trusted := delivery.message.id) is not None:
-                    delivery.identify(f"id {trusted}")
+                if (message := delivery.message).id is not None:
+                    # The children of a split share their parent's id, and are no copies of each other.
+                    child = f" {digest('', message).hex()}" if "split_index" in message.parameters else ""
+                    delivery.identify(f"id {message.id}{child}")
         if number == self.broker:
             self.has_at_risk |= at_risk or self.to_secure_first > 0
             if self.to_secure_first:

@@ -8,8 +8,9 @@ from functools import partial
 
 import msgspec
 
+from bridge.common import log
 from bridge.contracts import NOT_STARTED, WINDOW, Delivery, Done, Limits, Outcome, Report
-from bridge.errors import OutageError, Reject
+from bridge.errors import Down, OutageError, Reject, describe
 from bridge.message import Message
 from bridge.steps.base import Edit, SlowStep, Step
 from bridge.steps.split import MAX_CHILDREN, SecuredChildren, Split, children_of
@@ -127,13 +128,21 @@ class Stepped:
 
     def _on_stepped(self, number: int, parts: Sequence[Delivery], outcome: Outcome) -> None:
         """Called on a thread of the slow step of that number."""
-        jobs, passed = [part.handle for part in parts], []
+        jobs = [part.handle for part in parts]
         for part in parts:
             part.handle = None  # or only the garbage collector could free the job and its parts
-        if outcome is not Done.DELIVERED:
-            if not self._finish(jobs, outcome) and isinstance(outcome, OutageError):
+        try:
+            if outcome is Done.DELIVERED:
+                self._go_past_step(number, jobs)
+            elif not self._finish(jobs, outcome) and isinstance(outcome, OutageError):
                 self._pools[number].recall()  # it has halted over a message that was recalled, so nobody else will
-            return
+        except Exception as error:  # after a fault of ours, these messages must not stay without an outcome
+            log.exception("internal error")
+            self._report([job.delivery for job in dict.fromkeys(jobs)], Down(f"internal error: {describe(error)}"))
+
+    def _go_past_step(self, number: int, jobs: list[_Job]) -> None:
+        """A job is in the list once for each of its parts that has passed the slow step of that number."""
+        passed = []
         with self._lock:
             for job in jobs:
                 job.in_step -= 1

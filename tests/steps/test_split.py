@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 
 from bridge import Message, Reject, Retry, Unavailable
 from bridge.contracts import NOT_STARTED, Delivery, Destination, Done
+from bridge.errors import Down
 from bridge.steps import Stepped, split
 from bridge.steps.base import Edit
 from bridge.steps.split import children_of
 from bridge.transports.kit.writer import Writer
 from tests.engine.flows import plain_sql
 from tests.steps.building import steps
+from tests.support import hand_over
 
 ITEMS = """
 def items(message):
@@ -245,3 +247,18 @@ def test_each_child_arrives_exactly_once_through_a_kill_9(site, mode, children):
     site.drain()
     assert [message.text() for message in site.peek("OUT")] == ["first", *lists[0], *lists[1]]
     assert site.row("lines")["backlog"] == 0
+
+
+def test_a_later_rule_that_goes_by_ids_keeps_each_child_once(site):
+    configure(site, '[queues.LAST]\n[rules.on]\nfrom = "OUT"\nto = "LAST"\ndedupe = "id"')
+    site.post("IN", [Message(["a", "a", "b"], id="order-1") for _ in range(2)])
+    site.drain()
+    assert [message.text() for message in site.peek("LAST")] == ["a", "a", "b"]
+
+
+def test_a_fault_of_ours_after_a_slow_step_is_an_outage_and_no_silence(tmp_path, monkeypatch):
+    (tmp_path / "flow.py").write_text(ITEMS)
+    monkeypatch.setattr(Stepped, "_begin_split", lambda *_: 1 / 0)
+    stepped = Stepped(steps({"python": "flow:items"}, folder=tmp_path), Writer(Target()), 1, True)
+    [outcome] = hand_over(stepped, [Message(["a"])])
+    assert type(outcome) is Down and "ZeroDivisionError" in str(outcome)

@@ -129,6 +129,11 @@ def test_a_copy_is_the_same_whether_or_not_the_record_was_decoded(record, hops):
     assert exact(read(**record, at_once=True).decoded) == exact(read(**record).message)
 
 
+def test_a_continuation_without_its_envelope_hides_no_content_header():
+    headers = [("bridge_meta_1", None), ("content-encoding", b"gzip")]
+    assert exact(read(None, headers, at_once=True).decoded) == exact(read(None, headers).message)
+
+
 def test_copying_an_ordinary_record_does_not_decode_it():
     delivery = read(b"key", [("a", b"1"), ("b", None)])
     assert users(as_sent(delivery)[2]) == [("a", b"1"), ("b", None)]

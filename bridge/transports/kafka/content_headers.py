@@ -70,7 +70,7 @@ def split(headers: Headers) -> tuple[Headers, dict[str, str]]:
     end = len(headers)
     while end and headers[end - 1][0] in NAMES:
         end -= 1
-    if not (end and headers[end - 1][0].startswith(META)):
+    if not (end and headers[end - 1][0].startswith(META) and META in dict(headers)):
         return headers, {}
     try:
         stated = {name: value.decode() for name, value in headers[end:] if value}
