@@ -123,7 +123,7 @@ class Delivery(msgspec.Struct, eq=False):
     @property
     def taken(self) -> Message:
         """The message as the source gave it."""
-        return self.original or self.message
+        return self.original or self.decoded or self._decode()
 
     @property
     def key(self) -> bytes:

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from typing import NamedTuple
+
+import msgspec
 
 from bridge.common import log
 from bridge.contracts import Delivery
@@ -23,7 +24,7 @@ class Fate(Enum):
     DEAD = "dead"
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct, frozen=True):
     """Messages from one read that have met the same fate. It is durable, and their source has not been told yet."""
 
     fate: Fate

@@ -93,8 +93,8 @@ class Settlement:
     def screen(self, started: list[Batch]) -> list[Delivery]:
         """Returns the messages that may be written. The others are unreadable, expired or caught in a cycle."""
         passed: list[Delivery] = []
-        for fetch, deliveries in started:
-            passed += filter(self._passes, deliveries) if fetch.needs_screening else deliveries
+        for batch in started:
+            passed += filter(self._passes, batch.deliveries) if batch.fetch.needs_screening else batch.deliveries
         return passed
 
     def _passes(self, delivery: Delivery) -> bool:
@@ -154,11 +154,11 @@ class Settlement:
         batches, broker, strict = list(self.window.waiting.batches), self.fetcher.broker, self.plan.keeps_order
         last = max((at for at, batch in enumerate(batches) if batch.fetch.source == broker), default=-1)
         released: list[Delivery] = []
-        for at, (fetch, deliveries) in enumerate(batches):
-            if fetch.source == broker or at > last:
-                released += deliveries
+        for at, batch in enumerate(batches):
+            if batch.fetch.source == broker or at > last:
+                released += batch.deliveries
             elif not strict:  # a retry has lost its place already
-                released += [delivery for delivery in deliveries if delivery.message.attempt > 1]
+                released += [delivery for delivery in batch.deliveries if delivery.message.attempt > 1]
         self.release(released)
 
     def release(self, waiting: Sequence[Delivery]) -> None:

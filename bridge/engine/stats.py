@@ -51,10 +51,10 @@ class RuleStats:
 
     def listen(self, event: Event) -> None:
         self.begin_drain()
-        count = len(event.deliveries)
+        name, count = event.fate.value, len(event.deliveries)
         with self._lock:
             for counter in (self.totals, self._drain, self._unwritten):
-                counter[event.fate.value] += count
+                counter[name] += count
             if event.fate is Fate.DELIVERED:
                 seconds = time.monotonic() - event.deliveries[0].fetch.at
                 self._unwritten[BUCKET_NAMES[bisect_left(BUCKETS, seconds)]] += count

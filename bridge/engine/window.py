@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from operator import attrgetter
-from typing import NamedTuple
+
+import msgspec
 
 from bridge.contracts import Delivery, Fetch
 from bridge.store.failures import FailedAttempt
@@ -13,7 +14,7 @@ _fetch_of, _size_of, _sequence_of = attrgetter("fetch"), attrgetter("size"), att
 Failed = list[tuple[Delivery, FailedAttempt]]
 
 
-class Batch(NamedTuple):
+class Batch(msgspec.Struct):
     """Messages that one read gave, and that have fared alike so far. It is split only when their fates part."""
 
     fetch: Fetch
@@ -25,7 +26,10 @@ def batches_of(deliveries: Iterable[Delivery]) -> list[Batch]:
 
 
 def joined(batches: Iterable[Batch]) -> list[Delivery]:
-    return list(chain.from_iterable([batch.deliveries for batch in batches]))
+    deliveries: list[Delivery] = []
+    for batch in batches:
+        deliveries += batch.deliveries
+    return deliveries
 
 
 class Waiting:
@@ -48,10 +52,10 @@ class Waiting:
     def pop_first(self, count: int) -> list[Batch]:
         popped = []
         while count > 0 and self.batches:
-            fetch, deliveries = batch = self.batches.popleft()
-            if len(deliveries) > count:
-                batch = Batch(fetch, deliveries[:count])
-                self.batches.appendleft(Batch(fetch, deliveries[count:]))
+            batch = self.batches.popleft()
+            if len(batch.deliveries) > count:
+                self.batches.appendleft(Batch(batch.fetch, batch.deliveries[count:]))
+                batch = Batch(batch.fetch, batch.deliveries[:count])
             popped.append(batch)
             count, self._count = count - len(batch.deliveries), self._count - len(batch.deliveries)
         return popped

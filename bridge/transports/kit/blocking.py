@@ -71,7 +71,7 @@ class BlockingDestination(Destination):
         state = self._local
         if state.generation not in (None, self._generation):
             return  # `close` has given these up, and they may have been written again since
-        if isinstance(outcome, OutageError | BatchRefused):
+        if isinstance(outcome, (OutageError, BatchRefused)):
             self._halted = True  # until the worker's recall, so that no later message overtakes these
         self._report(deliveries, outcome)
         if state.generation is not None:
@@ -143,4 +143,5 @@ class BlockingDestination(Destination):
                 self.report([delivery for delivery in batch if delivery not in answered], fault)
             seconds_each = max((time.perf_counter() - started) / max(1, len(batch) - state.returned), 1e-6)
             self._seconds_each = (self._seconds_each * seconds_each) ** 0.5
-            self.limits = self.limits._replace(window=self._window())
+            if (window := self._window()) != self.limits.window:
+                self.limits = self.limits._replace(window=window)

@@ -23,6 +23,7 @@ from bridge.contracts import (
 from bridge.errors import Down, Unavailable, Unconfirmed, describe
 
 MAX_RETURNS = 3  # how often in a row a destination may give messages back before that counts as an outage
+_RETURNED, _BROKEN = (BatchRefused, NotStarted), (Down, Unconfirmed)
 _ANY_SIZE = Limits().batch_bytes
 
 
@@ -203,13 +204,13 @@ class Writer:
         with self._lock:
             if opening is not self._opening:
                 return
-            if isinstance(outcome, BatchRefused | NotStarted):
+            if isinstance(outcome, _RETURNED):
                 answered, outcome = self._keep_for_rewriting(deliveries, outcome)
             else:
                 forget = self._in_flight.pop
                 answered = [delivery for delivery in deliveries if forget(delivery, 0)]  # the first outcome stands
                 self._returns = 0
-            if answered and isinstance(outcome, Down | Unconfirmed):
+            if answered and isinstance(outcome, _BROKEN):
                 self._halted_by = Down(str(outcome))
             elif answered and isinstance(outcome, Unavailable):
                 self._halted_by = self._halted_by or NOT_STARTED
