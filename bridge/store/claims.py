@@ -123,7 +123,12 @@ def in_order(claimed: Iterable[Any]) -> list[Any]:
 _OURS = sa.and_(claimed_by(TOKEN), m.c.queue + word("") == QUEUE)
 _MINE = sa.and_(among(m.c.id, IDS), _OURS)
 _OTHERS = sa.and_(m.c.queue == QUEUE, m.c.claim == TOKEN, ~among(m.c.id, IDS))
-_FINISH = sa.delete(m).where(_MINE)
+# If the lease's last renewal is missing, the database has been restored. That may have undone the copy of a row for
+# which it is being finished, so the row must stay.
+_IS_RESTORED = sa.exists().where(
+    instances.c.id == TOKEN, instances.c.seen_at < bindparam("renewed", type_=sa.BigInteger)
+)
+_FINISH = sa.delete(m).where(_MINE, ~_IS_RESTORED)
 _RELEASE = sa.update(m).where(_MINE).values(claim=None)
 _STILL_MINE = sa.select(m.c.id).where(_MINE).with_for_update()
 _FAIL = sa.update(m).where(m.c.id == bindparam("row"), claimed_by(TOKEN)).values(claim=None, **FAILED)
@@ -161,8 +166,10 @@ class Claims:
         with self.database.write() as connection:
             return in_order(connection.execute(_claim_oldest(self.dead), request._asdict()).all())
 
-    def finish(self, ids: Iterable[int]) -> None:
-        self._write(_FINISH, ids)
+    def finish(self, ids: Iterable[int], renewed_at: int = 0) -> None:
+        """Deletes these rows. `renewed_at` is the database's time of the lease's last renewal."""
+        with self.database.write() as connection:
+            connection.execute(_FINISH, {**self._bound(ids), "renewed": renewed_at})
 
     def release(self, ids: Iterable[int]) -> None:
         self._write(_RELEASE, ids)

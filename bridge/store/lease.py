@@ -54,7 +54,7 @@ class Lease:
         self._stopped = threading.Event()
         self._disturbed_at = 0.0  # when renewals last had a gap; for one lease after it, no other counts as lapsed
         self._renewed_at: float | None = None
-        self._seen_at = 0  # the database's time of the last renewal
+        self.renewed_at = 0  # the database's time of the last renewal
         self._tables: int | None = None  # `Database.tables` when the token was registered
         self._taken: set[str] = set()  # every token that this object has tried to register
         self._next_cleanup = 0.0
@@ -165,9 +165,9 @@ class Lease:
     def _extend(self, token: str) -> bool:
         """False if the lease is lost: another instance has ended it, or the database has gone back in time."""
         with self.database.write(reserved=True) as connection:
-            arguments = {"token": token, "millis": int(self.seconds * 1000), "last": self._seen_at}
+            arguments = {"token": token, "millis": int(self.seconds * 1000), "last": self.renewed_at}
             if self.database.tables == self._tables and (renewed := connection.scalars(_RENEW, arguments).all()):
-                self._seen_at = renewed[0]
+                self.renewed_at = renewed[0]
                 return True
             self.token = None
             self.database.check_again()
@@ -180,7 +180,7 @@ class Lease:
         token = uuid.uuid4().hex[:12]
         with self.database.write(reserved=True) as connection:
             self._taken.add(token)
-            [self._seen_at] = connection.scalars(self._registration(token).returning(i.c.seen_at)).all()
+            [self.renewed_at] = connection.scalars(self._registration(token).returning(i.c.seen_at)).all()
             self._tables = self.database.tables
         return token
 

@@ -38,7 +38,7 @@ FAULTS = {
     ),
     "restored claim": (
         r"promise 5: .* still waits",
-        ("store/lease.py", '"last": self._seen_at', '"last": 0'),
+        ("store/lease.py", '"last": self.renewed_at', '"last": 0'),
         ("transports/database/source.py", "RECONCILE_EVERY = 5.0", "RECONCILE_EVERY = 5e9"),
     ),
     "change of mode": (

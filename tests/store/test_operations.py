@@ -11,9 +11,9 @@ from bridge.errors import Reject
 from bridge.store import (
     alerts,
     browse,
+    copies,
     counts,
     enqueue,
-    handover,
     moves,
     ordered,
     overview,
@@ -185,9 +185,9 @@ def test_the_records_of_a_block_share_a_row_and_are_still_told_apart(store):
 
 
 def test_an_ended_receipt_is_new_again(store):
-    keys = [n.to_bytes(16) for n in range(handover.AT_ONCE + 2)]
+    keys = [n.to_bytes(16) for n in range(copies.AT_ONCE + 2)]
     first_times(store, keys)
-    handover.end_receipts(store, keys[1:])
+    copies.end_receipts(store, keys[1:])
     assert first_times(store, keys) == [False] + [True] * (len(keys) - 1)
 
 

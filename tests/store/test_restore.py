@@ -130,6 +130,23 @@ def test_an_old_acknowledgement_deletes_no_new_row_of_the_same_number(store_url,
         assert sql(store_url, "SELECT count(*) FROM bridge_messages") == [(2,)]
 
 
+def test_an_acknowledgement_after_a_restore_leaves_the_row_whose_copy_was_undone(store_url):
+    with ExitStack() as stack:
+        database = stack.enter_context(closing(Database(Url(store_url))))
+        lease = Lease(database, "one", 3600)
+        lease.start()
+        stack.callback(lease.stop)
+        source = RowSource(lease, ReadOptions("A", "A", poll_every=0.05))
+        eventually(lambda: lease.token)
+        source.open(lambda: None)
+        insert(store_url, 1, 2, queue="A")
+        first, second = eventually(lambda: source.read(2, 2**20))
+        source.ack([first])
+        sql(store_url, "UPDATE bridge_instances SET seen_at = seen_at - 60000")  # as a backup of a minute ago has it
+        source.ack([second])
+        assert sql(store_url, "SELECT count(*) FROM bridge_messages") == [(1,)]
+
+
 def test_a_store_that_is_deleted_is_an_outage_until_it_is_made_afresh(each_site, store_url):
     site = each_site
     write_task(site)

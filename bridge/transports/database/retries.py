@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from bridge.contracts import Delivery, digest
 from bridge.errors import Unavailable
-from bridge.store import enqueue, handover, rows
+from bridge.store import copies, enqueue, rows
 from bridge.store.failures import FailedAttempt
 from bridge.transports.database.deliveries import failure_columns, fingerprint_of
 from bridge.transports.database.source import RowSource
@@ -46,7 +46,7 @@ class RetryRows:
     def end_receipts(self, receipts: Sequence[bytes]) -> None:
         if fault := self.source.lease.fault:
             raise Unavailable(fault)
-        handover.end_receipts(self.database, receipts)
+        copies.end_receipts(self.database, receipts)
 
     def _encode(self, delivery: Delivery, plain: bool) -> tuple[Any, ...]:
         message = delivery.taken.replace(hops=delivery.taken.hops - self.hop)  # the rule has not passed it on yet
@@ -62,7 +62,7 @@ class RetryRows:
         if all(new):
             return new
         known = [_fingerprints(delivery) for delivery, is_new in zip(deliveries, new, strict=True) if not is_new]
-        stored = handover.with_rows(connection, self.queue, set().union(*known))
+        stored = copies.with_rows(connection, self.queue, set().union(*known))
         stored.update(delivery.key for delivery in compress(deliveries, new))
         for at, delivery in enumerate(deliveries):
             if not new[at] and stored.isdisjoint(_fingerprints(delivery)):

@@ -121,7 +121,7 @@ class RowSource(Source):
         return claimed[:keep]
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        self._ask(self._claims.finish, ids := row_ids(deliveries))
+        self._ask(self._claims.finish, ids := row_ids(deliveries), self.lease.renewed_at)
         self._forget(ids)
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
