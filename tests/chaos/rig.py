@@ -190,7 +190,7 @@ class Rig:
     def _keep_receiving(self, kind):
         while not self._closing.wait(0.05 if kind == "task" else 1):
             if (expected := sum(self.ledger.missing(kind).values())) or kind == "dead letters":
-                self._receive(kind, expected)
+                self._receive(kind, expected + 5000)  # second copies may stand in front of those that are awaited
 
     def _receive(self, kind, count):
         if kind == "task":
