@@ -56,7 +56,7 @@ def _target(config: Config, rule: Rule, *, with_server: bool) -> str:
         with suppress(ValueError):
             place = re.sub(r"://.*@", "://", secrets.expand(place, rule.folder), flags=re.S)
     # "tasks:handle" beside another config file is another function.
-    return _digest(place, rule.handling, str(rule.folder) if rule.runs_code else None)
+    return _digest(place, str(rule.folder) if rule.runs_code else None)
 
 
 def file_of(config: Config) -> str:
@@ -87,6 +87,7 @@ def profile_of(config: Config, rule: Rule) -> Profile:
         text=_digest(rule.text),
         source=source,
         source_name=source_name,
+        handling=_digest(rule.handling),
         target=_target(config, rule, with_server=True),
         target_name=_target(config, rule, with_server=False),
         viewpoint=_digest(socket.gethostname(), _resolved(config.store.url)),
@@ -135,14 +136,18 @@ def _agreement(new: Profile, old: Profile) -> tuple[bool, ...]:
         new.queue == old.queue,
         new.rule == old.rule,
         new.source_name == old.source_name,
-        # Instances on two hosts or networks may reach one server by different addresses.
-        new.target == old.target or (new.viewpoint != old.viewpoint and new.target_name == old.target_name),
+        new.handling == old.handling and _has_same_target(new, old),
     )
+
+
+def _has_same_target(new: Profile, old: Profile) -> bool:
+    """Instances on two hosts or networks may reach one server by different addresses."""
+    return new.target == old.target or (new.viewpoint != old.viewpoint and new.target_name == old.target_name)
 
 
 def is_same_rule(new: Profile, old: Profile) -> bool:
     """Is `new` a version of `old`? Rules of two files must agree on more than two versions of one file."""
-    source, _, rule, source_name, target = shared = _agreement(new, old)
+    source, key, rule, source_name, target = shared = _agreement(new, old)
     if new.file != old.file:
         if source:  # a broker's queue has an address, but two configs may each have a database queue named IN
             return rule or target or not new.in_store
@@ -150,7 +155,7 @@ def is_same_rule(new: Profile, old: Profile) -> bool:
     if new.text == old.text:  # the same text can be an unrelated flow, if its variables have other values
         return source or target
     # The key and the name of a source are often one word, such as IN, so those two alone prove nothing.
-    return source or ((rule or target) and sum(shared) >= 2)
+    return source or ((rule or target) and sum(shared) >= 2) or (key and source_name and _has_same_target(new, old))
 
 
 def rule_ids(profiles: Sequence[Profile], known: Sequence[RegisteredRule]) -> dict[str, str]:

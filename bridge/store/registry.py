@@ -54,7 +54,8 @@ class Profile(msgspec.Struct, frozen=True):
     text: str  # a digest of its settings as they are written, with variables not filled in
     source: str
     source_name: str  # the queue's name on its server
-    target: str  # a digest of its steps and of its destination or task
+    handling: str  # a digest of its steps and of its task's settings
+    target: str  # a digest of the address of its destination or task
     target_name: str  # the same digest, but without the server of a destination queue
     viewpoint: str  # a digest of the host and of its address for the store
     order: str | None  # its mode and group_by; None if it keeps no order

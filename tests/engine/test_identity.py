@@ -353,6 +353,20 @@ def test_one_file_with_other_variables_is_another_rule(tmp_path, monkeypatch):
     assert "secret" not in repr(profile("payroll"))
 
 
+@pytest.mark.parametrize(("destination", "same"), [("OUT", True), ("ELSEWHERE", False)])
+def test_a_rule_may_change_its_name_and_steps_while_instances_have_two_addresses_for_its_source(
+    tmp_path, destination, same
+):
+    def profile(host, name, to, steps):
+        rule = f'[rules.{name}]\nfrom = "IN"\nto = "{to}"\nsteps = [{steps}]'
+        (tmp_path / "bridge.toml").write_text(f'queues.IN.url = "stomp://{host}"\nqueues.{to} = {{}}\n{rule}')
+        config = load(tmp_path / "bridge.toml")
+        return profile_of(config, config.rules[name])
+
+    old = profile("proxy-a", "copy", "OUT", "")
+    assert is_same_rule(profile("proxy-b", "renamed", destination, '{ remove = ["a"] }'), old) is same
+
+
 def test_two_addresses_for_each_broker_are_one_rule_only_from_two_viewpoints(tmp_path):
     def profile(name, store):
         copy = f'from = "IN"\nto = {{ url = "kafka://{name}", name = "out" }}'
