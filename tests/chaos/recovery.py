@@ -76,7 +76,7 @@ class Recovery:
                 account = self.ledger.accounts[flow_name(row["name"])]
                 if not account.flow.is_reset:
                     self.rig.troubles.append(f"{row['name']}: a false alarm: {row['reason']}")
-                self.rig.site.cli("dismiss", self.rig.release.rule(account.flow))
+                self.rig.site.cli("dismiss", row["name"])  # as the alert says, which may be a former name of the rule
 
     def _restart_artemis_if_told(self, rows):
         """What an operator has to do for Artemis 2.40: see docs/activemq.md. Only once all else has arrived."""
